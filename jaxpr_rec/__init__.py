@@ -1,0 +1,1 @@
+from jaxpr_rec import criteria

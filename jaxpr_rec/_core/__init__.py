@@ -1,0 +1,1 @@
+"""What every method stands on: pytrees, precision, input checks, reports and window functions."""

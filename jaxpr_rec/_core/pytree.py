@@ -1,0 +1,42 @@
+"""Immutable dataclasses that are pytrees."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """A field that sets a shape or picks code, so that changing it recompiles."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree, with a repr that names arrays by type and shape."""
+    if "__repr__" not in vars(cls):
+        cls.__repr__ = _short_repr  # type: ignore[method-assign, assignment]
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether the values can be read now, because no transformation is tracing them."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def describe(value: Any) -> str:
+    """A few numbers in full, and anything larger as `float32[1000, 3]`."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        return repr(value)
+    if is_concrete(value) and value.size <= 4:
+        return np.array2string(np.asarray(value), precision=4, separator=", ")
+    return f"{value.dtype}{list(value.shape)}"
+
+
+def _short_repr(self: Any) -> str:
+    values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    shown = (f"{name}={describe(value)}" for name, value in values.items() if not name.startswith("_"))
+    return f"{type(self).__name__}({', '.join(shown)})"

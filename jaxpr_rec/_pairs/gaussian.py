@@ -1,0 +1,294 @@
+"""Gaussian sums in the user's own precision: the fast way, which says for each query whether it can be trusted.
+
+Coordinates are measured from the samples' middle, in units in which a term is 2^(log_weight - distance²). Few
+features take direct differences, and many take one matrix product. Either loses digits far from the middle, so
+each result comes with a bound on its error.
+"""
+
+import dataclasses
+import functools
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxpr_rec._pairs import tiles
+from jaxpr_rec._pairs.exp2 import LOG2_E, exp2
+from jaxpr_rec._pairs.problem import Problem, Weights, relative
+from jaxpr_rec._pairs.tiles import Shape, cut, every_pair, over_pairs, select
+
+import os
+_PRODUCT_FROM = int(os.environ.get("PF", 10))  # features from which a matrix product is the faster form
+_RETRY_FROM = 5  # features from which distances are long enough to underflow at ordinary bandwidths
+_UNIT = math.sqrt(LOG2_E / 2)  # of these coordinates, in bandwidths
+_FAR = 1e15  # coordinates are clipped here, so that their squares are finite
+_ABSENT = -1e33  # the log-weight of a row that is not there
+_LIFT = 100  # terms are scaled by 2^100, which nearly doubles the range that they can fall through
+
+
+def T(name, default):
+    return int(os.environ.get(name, default))
+
+
+class _Side(NamedTuple):
+    """The queries or the samples of a tile."""
+
+    points: Array  # (d, size) coordinates for differences, or features for a product
+    level: Any  # in log2: a sample's weight or a query's shift, unless the features hold it
+    index: Array | None  # of a sample, or of the sample that a query leaves out
+    scale: Array | None = None  # a sample's 1 / factor², for differences
+
+
+def log_sums(problem: Problem, pending: Array) -> tuple[Array, Array, Array]:
+    """For one bandwidth: the log sums, which pending ones are good, and which were tried."""
+    m, _, d = problem.sizes
+    # Far from the middle the result would only be thrown away, unless the query is far from every sample too.
+    typical = jnp.full(m, problem.log_weight - 4)
+    tried = pending & (_error(problem, typical) < (1 if d >= _RETRY_FROM else problem.allowed_error(typical)))
+    shift = jnp.zeros(m)
+    sums = _reduce(problem, tried)
+    if d >= _RETRY_FROM:
+        lost = tried & _has_underflowed(problem, sums)
+
+        def again() -> tuple[Array, Array]:
+            largest = jnp.where(lost, _reduce(problem, lost, largest=True), 0)
+            return jnp.where(lost, _reduce(problem, lost, largest), sums), largest / LOG2_E
+
+        sums, shift = tiles.when_any(lost, again, (sums, shift))
+    log_sum, good = _judge(problem, sums, shift)
+    return log_sum, good & tried, tried
+
+
+def are_proportional(problem: Problem) -> Array:
+    """Whether the bandwidths are multiples of one, to the rounding of the user's floats."""
+    ratios = problem.inverse / problem.inverse[0]
+    return (jnp.abs(ratios / ratios[:, :1] - 1) <= 4 * jnp.finfo(problem.dtype).eps).all()
+
+
+def shared_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array]:
+    """For proportional bandwidths: the log sums, and which are good.
+
+    Distances are computed once for all bandwidths. Terms are taken relative to the nearest sample's.
+    """
+    m, n, d = problem.sizes
+    count = len(problem.inverse)
+    widest = problem.inverse[jnp.argmin(problem.inverse[:, 0])]
+    rates = ((problem.inverse / widest) ** 2).mean(axis=1)
+    flat = dataclasses.replace(problem, inverse=widest, weights=Weights(jnp.zeros(n), problem.weights.gains))
+    nearest = _reduce(flat, pending, largest=True)
+
+    shape = tiles.tile_shape(m, n, rows=T("SR", 1024), unroll=T("SU", 8), pairs=T("SP", 2**20) // count, steps=max(4, count // T("SS", 2)))
+    chosen, rows, columns, walk = _arrange(flat, pending, shape, nearest)
+    levels = cut(LOG2_E * problem.weights.logs, shape.columns).astype(problem.dtype)
+
+    def tile(rows: _Side, columns: tuple[_Side, Array], rates: Array) -> Array:
+        exponents = _exponents(rows, columns[0]).reshape(-1, shape.lanes, shape.rows)
+        levels = columns[1].reshape(-1, shape.lanes, 1)
+
+        def term(at: Array) -> Array:
+            # A slice for each term: XLA does not always vectorise a loop in which one slice has several users.
+            level, exponent = (lax.dynamic_index_in_dim(a, at, allow_negative_indices=False) for a in (levels, exponents))
+            return exp2(level + rates[:, None, None] * exponent, _LIFT)
+
+        starts = jnp.arange(shape.steps, dtype=jnp.int32) * shape.unroll
+        return tiles.fold_steps(lambda start: [term(start + u) for u in range(shape.unroll)], starts).sum(axis=-2)
+
+    sums = over_pairs(walk, tile, rows, (columns, levels), rates.astype(problem.dtype), out=(count, *chosen.shape))
+    shifts = rates[:, None] * nearest / LOG2_E
+    return problem.each_bandwidth(partial(_judge, roundings=16), chosen.restore(sums), shifts)
+
+
+def shares(problem: Problem, pending: Array, log_sum: Array) -> tuple[Array, Array]:
+    """Σ terms / exp(log_sum), which has the derivatives of the log sum, and the pending queries that it is good for."""
+    m, n, _ = problem.sizes
+    fixed, shift = lax.stop_gradient((problem, log_sum))
+    # Slopes come from the product form whatever d is, and a bandwidth's loses distance² roundings.
+    good = pending & (_error(fixed, shift, by_product=True) < 2**13 * jnp.finfo(problem.dtype).eps)
+    shape = tiles.tile_shape(m, n, rows=T("GR", 512), unroll=1, pairs=T("GP", 2**20), steps=1)
+
+    def tile(rows: tuple[_Side, Array], columns: tuple[_Side, Array, Array], _: None) -> Array:
+        smooth = (a.astype(rows[0].points.dtype) for a in (rows[1], *columns[1:]))
+        return _sum_of_terms(rows[0], columns[0], *smooth)
+
+    def compute() -> Array:
+        everyone = dataclasses.replace(fixed, weights=Weights(fixed.weights.logs, jnp.ones(n)))
+        chosen, rows, columns, walk = _arrange(everyone, good, shape, shift * LOG2_E)
+        if problem.is_isotropic:  # then the bandwidth's slope needs only the queries' side, which halves its cost
+            row_features, column_features = _features(dataclasses.replace(problem, inverse=fixed.inverse), jnp.float64)
+            row_features *= (problem.inverse[0] / fixed.inverse[0]) ** 2
+        else:
+            row_features, column_features = _features(problem, jnp.float64)
+        smooth = _by_sample(column_features, shape), cut(problem.weights.gains, shape.columns, 0)
+        sums = over_pairs(walk, tile, (rows, chosen.take(row_features.T)), (columns, *smooth), out=chosen.shape)
+        return chosen.restore(sums)
+
+    return tiles.when_any(good, compute, jnp.zeros(m)) * jnp.exp(shift - log_sum), good
+
+
+def _reduce(problem: Problem, pending: Array, shift: Array | None = None, largest: bool = False) -> Array:
+    """Each query's largest exponent, or its sum of 2^(exponent - shift + lift)."""
+    m, n, d = problem.sizes
+    by_product = d >= _PRODUCT_FROM
+    shape = tiles.tile_shape(m, n, rows=T("R", 1024), unroll=T("U", 8 if d > 4 else 16), pairs=T("P", 2**20))
+    finish = (lambda exponent: exponent) if largest else partial(exp2, lift=_LIFT)
+
+    def tile(rows: _Side, columns: _Side, _: None) -> Array:
+        if not by_product:
+            return tiles.fold(lambda *sides: finish(_by_differences(*sides)), rows, columns, shape, largest)
+
+        def terms(block: _Side) -> list[Array]:
+            exponents = _by_product(rows.points, block.points).reshape(shape.unroll, shape.lanes, -1)
+            index = [None] * shape.unroll if block.index is None else block.index.reshape(shape.unroll, -1, 1)
+            return [finish(_without_own(exponents[u], rows.index, index[u])) for u in range(shape.unroll)]
+
+        total = tiles.fold_steps(terms, tiles.in_steps(columns, shape), largest)
+        return total.max(axis=0) if largest else total.sum(axis=0)
+
+    chosen, rows, columns, walk = _arrange(problem, pending, shape, shift)
+    return chosen.restore(over_pairs(walk, tile, rows, columns, out=chosen.shape, largest=largest))
+
+
+def _local(problem: Problem, dtype: Any) -> tuple[Array, Array]:
+    """The (m, d) queries and (n, d) samples in this way's coordinates."""
+    sides = tuple(part.T for part in problem.queries), problem.stored.rows
+    q, x = (jnp.clip(relative(side, problem.origin.T) * (problem.inverse * _UNIT), -_FAR, _FAR) for side in sides)
+    return q.astype(dtype), x.astype(dtype)
+
+
+def _features(problem: Problem, dtype: Any, levels: Any = 0) -> tuple[Array, Array]:
+    """(m, d + 2) rows and (n, d + 2) columns whose products are the sample's level - distance²."""
+    q, x = _local(problem, dtype)
+    scale = jnp.ones((len(x), 1), dtype) if problem.sharpness is None else problem.sharpness[:, None].astype(dtype) ** 2
+    rows = jnp.concatenate([q, _squared_norms(q)[:, None], jnp.ones_like(q[:, :1])], axis=1)
+    last = (levels - scale[:, 0] * _squared_norms(x)).astype(dtype)
+    return rows, jnp.concatenate([2 * scale * x, -scale, last[:, None]], axis=1)
+
+
+def _squared_norms(points: Array) -> Array:
+    return (points * points).sum(axis=1)
+
+
+def _arrange(
+    problem: Problem, pending: Array, shape: Shape, shift: Array | None
+) -> tuple[tiles.Selection, _Side, _Side, tiles.Walk]:
+    """Tiles of the pending queries and of all samples, whose exponents are log2 weight - distance² - shift."""
+    _, n, d = problem.sizes
+    levels = jnp.maximum(LOG2_E * problem.weights.live_logs, _ABSENT)
+    index = None if problem.skip is None else cut(jnp.arange(n, dtype=jnp.int32), shape.columns)
+    if d >= _PRODUCT_FROM:
+        q, x = _features(problem, problem.dtype, levels)
+        if shift is not None:
+            q, x = jnp.column_stack([q, shift]), jnp.column_stack([x, jnp.full(n, -1, x.dtype)])
+        padding = np.where(np.arange(x.shape[1]) == d + 1, _ABSENT, 0)
+        rows, columns = _Side(q.T, None, problem.skip), _Side(_by_sample(x, shape, padding), None, index)
+    else:
+        q, x = _local(problem, problem.dtype)
+        scale = None if problem.sharpness is None else cut(problem.sharpness**2, shape.columns)
+        rows = _Side(q.T, shift, problem.skip)
+        columns = _Side(cut(x.T, shape.columns), cut(levels, shape.columns, _ABSENT), index, scale)
+    rows, columns = jax.tree.map(lambda a: a.astype(problem.dtype) if a.dtype == jnp.float64 else a, (rows, columns))
+    chosen = select(pending, shape.rows)
+    return chosen, chosen.take(rows), columns, every_pair(chosen.tiles_in_use, tiles.ceil_div(n, shape.columns))
+
+
+def _by_differences(rows: _Side, columns: _Side) -> Array:
+    squares = [(q - x) ** 2 for q, x in zip(rows.points, columns.points)]
+    if columns.scale is not None:
+        squares = [columns.scale * sum(squares[1:], squares[0])]
+    exponent = functools.reduce(jnp.subtract, squares, columns.level)
+    return _without_own(exponent if rows.level is None else exponent - rows.level, rows.index, columns.index)
+
+
+def _by_product(rows: Array, columns: Array) -> Array:
+    return jnp.matmul(columns.reshape(-1, len(rows)), rows, precision="highest")
+
+
+def _by_sample(features: Array, shape: Shape, padding: Any = 0) -> Array:
+    """Tiles in which each sample's features lie together, as a matrix product runs fastest."""
+    n, width = features.shape
+    filler = jnp.broadcast_to(jnp.asarray(padding, features.dtype), (-n % shape.columns, width))
+    return jnp.concatenate([features, filler]).reshape(-1, shape.columns * width)
+
+
+def _without_own(exponent: Array, skip: Any, index: Any) -> Array:
+    return exponent if skip is None else jnp.where(skip == index, -jnp.inf, exponent)
+
+
+def _exponents(rows: _Side, columns: _Side) -> Array:
+    """A whole tile, as (samples, queries)."""
+    across = jax.tree.map(lambda a: a[..., None], columns)
+    if columns.level is None:
+        return _without_own(_by_product(rows.points, columns.points), rows.index, across.index)
+    return _by_differences(rows, across)
+
+
+@jax.custom_jvp
+def _terms(rows: _Side, columns: _Side, row_features: Array, column_features: Array) -> Array:
+    """A tile of terms over their query's sum. The features serve only the derivative."""
+    # Only a sample of zero weight can exceed its query's sum, and its term must stay finite.
+    return exp2(tiles.smaller(_exponents(rows, columns), 80))
+
+
+@_terms.defjvp
+def _terms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    terms = _terms(*primals)
+    return terms, terms * jax.jvp(_by_product, primals[2:], tangents[2:])[1] / LOG2_E
+
+
+@jax.custom_jvp
+def _sum_of_terms(rows: _Side, columns: _Side, row_features: Array, column_features: Array, gains: Array) -> Array:
+    return jnp.matmul(gains, _terms(rows, columns, row_features, column_features), precision="highest")
+
+
+@partial(_sum_of_terms.defjvp, symbolic_zeros=True)
+def _sum_of_terms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """One thin matrix product gives the slopes in all of a query's features, and one a sample's and its gain."""
+    (*_, row_features, column_features, gains), (*_, d_rows, d_columns, d_gains) = primals, tangents
+    terms, shape = _terms(*primals[:-1]), (len(gains), len(row_features))
+    slope = jnp.zeros(terms.shape[1], terms.dtype)
+    if not isinstance(d_rows, SymbolicZero):
+        weighted = column_features.reshape(shape).T * (gains / LOG2_E)
+        slope += (d_rows * jnp.matmul(weighted, terms, precision="highest")).sum(0)
+    moved, partners = [], []
+    if not isinstance(d_columns, SymbolicZero):
+        moved, partners = [d_columns.reshape(shape) * (gains[:, None] / LOG2_E)], [row_features.T]
+    if not isinstance(d_gains, SymbolicZero):
+        moved, partners = [*moved, d_gains[:, None]], [*partners, jnp.ones_like(slope)[:, None]]
+    if moved:
+        slope += (jnp.hstack(partners) * jnp.einsum("ji,jf->if", terms, jnp.hstack(moved), precision="highest")).sum(1)
+    return _sum_of_terms(*primals), slope
+
+
+def _has_underflowed(problem: Problem, sums: Array) -> Array:
+    """Whether the terms that were too small to hold could add up to a rounding error of the sum."""
+    info = jnp.finfo(problem.dtype)
+    return ~(sums > problem.sizes[1] * float(info.tiny) / float(info.eps))
+
+
+def _judge(problem: Problem, sums: Array, shift: Array, roundings: int = 0) -> tuple[Array, Array]:
+    log_sum = jnp.log(sums) + (shift - _LIFT / LOG2_E)
+    error = _error(problem, log_sum, roundings)
+    return log_sum, ~_has_underflowed(problem, sums) & (error <= jnp.minimum(problem.allowed_error(log_sum), 1))
+
+
+def _error(problem: Problem, log_sum: Array, roundings: int = 0, by_product: bool = False) -> Array:
+    """A bound on the rounding error of a log sum. docs/accuracy.md derives it."""
+    d = problem.sizes[2]
+    sharpest = 1.0 if problem.sharpness is None else problem.sharpness.max(where=problem.weights.live, initial=0)
+    q, x = (jnp.sqrt(_squared_norms(side)) * (sharpest / _UNIT) for side in _local(problem, problem.dtype))
+
+    # By Jensen's inequality the mean of u²/2 over the terms, weighted by their size, is at most this.
+    depth = jnp.maximum(problem.log_weight - log_sum, 0) + 1
+    u = jnp.sqrt(2 * depth)
+    if by_product or d >= _PRODUCT_FROM:
+        widest = 1.0 if problem.sharpness is None else 1 / problem.sharpness.min()
+        x = jnp.minimum(q + u * sharpest * widest, x.max())
+        error = (2 + min(d / 4, 2 * math.sqrt(d))) * q * x + 1.5 * (q + x) ** 2 + (4 + roundings) * depth
+    else:
+        error = 2 * q * u + (d + 4 + roundings) * depth
+    return float(jnp.finfo(problem.dtype).eps) / 2 * error

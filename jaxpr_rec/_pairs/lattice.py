@@ -1,0 +1,174 @@
+"""Gaussian sums by way of a lattice: spread the samples with B-splines, convolve, and read with B-splines.
+
+Lengths here are in lattice steps. The kernel on the lattice is the Gaussian with the splines' blur taken out, so
+the error left is aliasing, which is small and relative to each term. docs/accuracy.md derives its bound.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import Polynomial, hermite_e
+
+from jaxpr_rec._core.opaque import platform
+from jaxpr_rec._core.windows import horner
+from jaxpr_rec._pairs import tiles
+
+
+class Scheme(NamedTuple):
+    order: int  # of the splines: a point touches so many nodes along each axis
+    density: float  # nodes per bandwidth
+    reach: int  # of the kernel
+
+
+@functools.cache
+def spline_pieces(order: int) -> np.ndarray:
+    """[power, node]: the polynomials in f that weigh nodes 0, 1, ... for a point at f + order/2 - 1, 0 ≤ f < 1."""
+    pieces = np.zeros((order, order))
+    for node in range(order):
+        whole = order - 1 - node
+        for power in range(order):  # in integers, because the truncated powers cancel
+            total = sum((-1) ** k * math.comb(order, k) * (whole - k) ** (order - 1 - power) for k in range(whole + 1))
+            pieces[power, node] = math.comb(order - 1, power) * total / math.factorial(order - 1)
+    return pieces
+
+
+def stencils(positions: Array, order: int) -> tuple[Array, Array]:
+    """For (d, count) positions: the first node (d, count) and the weights (d, count, order) along each axis."""
+    first = lax.stop_gradient(jnp.floor(positions))
+    return first.astype(jnp.int32), horner(spline_pieces(order), (positions - first)[..., None])
+
+
+def kernel(scheme: Scheme, blurs: int, distance: Any, stretch: Any = 1.0, xp: Any = jnp) -> Any:
+    """What becomes exp(-(stretch · distance / density)²/2) when the spline blurs it so many times."""
+    step = stretch / scheme.density
+    square = (distance * step) ** 2
+    series = _deblurring(scheme.order, blurs)  # [power of square, power of step²]
+    return horner([horner(row, step**2) for row in series], square) * xp.exp(-square / 2)
+
+
+@functools.cache
+def error_kernel(scheme: Scheme) -> tuple[np.ndarray, float]:
+    """(e, c) such that, along one axis, a term errs by at most c plus what the lattice gives with the kernel e."""
+    order, reach = scheme.order, scheme.reach
+    fractions = np.linspace(0, 1, 33)
+    weights = horner(spline_pieces(order), fractions[:, None])
+    apart = np.arange(-reach - order, reach + order + 1)
+    distance = apart[:, None, None] + fractions[:, None] - fractions
+
+    def through_lattice(taps: np.ndarray) -> np.ndarray:
+        nodes = apart[:, None, None] + np.arange(order)[:, None] - np.arange(order)
+        return weights @ np.pad(taps, 2 * order)[nodes + reach + 2 * order] @ weights.T
+
+    exact = np.exp(-((distance / scheme.density) ** 2) / 2)
+    error = abs(through_lattice(kernel(scheme, 2, np.arange(-reach, reach + 1), xp=np)) - exact) + 1e-15 * exact
+    taps = np.array([error[abs(distance - node) <= 0.5].max() for node in range(-reach, reach + 1)])
+    inside = abs(distance) < reach - order
+    taps *= 1.05 * (error[inside] / through_lattice(taps)[inside]).max()
+    return taps, 1.05 * max((error - through_lattice(taps)).max(), math.exp(-((reach / scheme.density) ** 2) / 2))
+
+
+def deposit(lattice: Array, first: Array, weights: Array, masses: Array) -> Array:
+    """Add each point's mass times its stencil to the lattice. Every stencil must lie inside it."""
+    d, count, order = weights.shape
+    if platform() != "cpu" or d == 1:
+        return _scatter(lattice, first, weights, masses)
+
+    # On CPU this loop compiles to one vectorised kernel, three times as fast as a scatter.
+    def add(j: Array, lattice: Array) -> Array:
+        corner, along, mass = (
+            lax.dynamic_index_in_dim(a, j, keepdims=False, allow_negative_indices=False) for a in by_point
+        )
+        block = lax.dynamic_slice(lattice, list(corner), (order,) * d, allow_negative_indices=False)
+        return lax.dynamic_update_slice(lattice, block + _outer(along, mass), list(corner), allow_negative_indices=False)
+
+    by_point = first.T, weights.swapaxes(0, 1), masses
+    return lax.fori_loop(np.int32(0), np.int32(count), add, lattice)
+
+
+def spread(positions: Array, masses: Array, count: Array, order: int, shape: tuple[int, ...]) -> Array:
+    """The float64 lattice of the first `count` tiles of points, given as (d, tiles, size) and (tiles, size)."""
+    return _spread(order, shape, positions, masses, count)
+
+
+def convolve(lattice: Array, kernels: Array) -> Array:
+    """Convolve each axis with its row of `kernels`, and keep the nodes that the whole kernel covers.
+
+    Each side must be a multiple of the kernel's length less one: then a banded product is two block products.
+    """
+    block = kernels.shape[1] - 1
+    lag = np.arange(block)[:, None] + block * np.arange(2)[:, None, None] - np.arange(block)
+    for taps in kernels[::-1]:
+        blocks = jnp.where((lag >= 0) & (lag <= block), taps[np.clip(lag, 0, block)], 0).astype(lattice.dtype)
+        both = jnp.matmul(lattice.reshape(-1, block), jnp.hstack(list(blocks)), precision="highest")
+        both = both.reshape(*lattice.shape[:-1], -1, 2 * block)
+        lattice = jnp.moveaxis(lax.collapse(both[..., :-1, :block] + both[..., 1:, block:], -2), -1, 0)
+    return lattice
+
+
+def read(lattice: Array, positions: Array, count: Array, order: int) -> Array:
+    """The lattice's values at the first `count` tiles of (d, tiles, size) positions."""
+
+    def tile(positions: Array, _: None, lattice: Array) -> Array:
+        first, weights = stencils(positions, order)
+        d = len(first)
+        axes = lax.GatherDimensionNumbers(tuple(range(1, d + 1)), (), tuple(range(d)))
+        values = lax.gather(lattice, first.T, axes, (order,) * d, mode="clip")
+        for k, along in enumerate(weights.astype(lattice.dtype)):
+            values = sum(values[:, a] * along[:, a].reshape(-1, *(1,) * (d - 1 - k)) for a in range(order))
+        return values
+
+    return tiles.over_pairs(tiles.every_pair(count), tile, positions, None, lattice, out=positions.shape[1:])
+
+
+def tile_size(count: int, order: int, d: int) -> int:
+    """How many points to spread or read in a step."""
+    return tiles.even_size(count, tiles.scaled(min(8192, 2**19 // order**d)), 8)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _spread(order: int, shape: tuple[int, ...], positions: Array, masses: Array, count: Array) -> Array:
+    def add(tile: Array, lattice: Array) -> Array:
+        return deposit(lattice, *stencils(positions[:, tile], order), masses[tile])
+
+    return lax.fori_loop(0, count, add, jnp.zeros(shape))
+
+
+@_spread.defjvp
+def _spread_jvp(order: int, shape: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def tile(points: tuple[Array, Array], *_: None) -> Array:
+        return _scatter(jnp.zeros(shape), *stencils(points[0], order), points[1])
+
+    def by_scatter(*points: Array) -> Array:
+        return tiles.over_pairs(tiles.every_pair(primals[2]), tile, points, None, out=shape, role=tiles.Role.WHOLE)
+
+    return _spread(order, shape, *primals), jax.jvp(by_scatter, primals[:2], tangents[:2])[1]
+
+
+def _scatter(lattice: Array, first: Array, weights: Array, masses: Array) -> Array:
+    d = len(first)
+    axes = lax.ScatterDimensionNumbers(tuple(range(1, d + 1)), (), tuple(range(d)))
+    return lax.scatter_add(lattice, first.T, jax.vmap(_outer, (1, 0))(weights, masses), axes, mode="promise_in_bounds")
+
+
+def _outer(weights: Array, mass: Array) -> Array:
+    return functools.reduce(lambda block, along: block[..., None] * along, weights, mass)
+
+
+@functools.cache
+def _deblurring(order: int, blurs: int) -> np.ndarray:
+    """The spline's transform is sinc^order. Dividing by it, term by term in ω², turns the Gaussian into He_2k times it."""
+    terms = order + 2
+    sinc = Polynomial([(-0.25) ** k / math.factorial(2 * k + 1) for k in range(terms)])
+    blur = (sinc ** (order * blurs)).coef[:terms]
+    inverse = [1.0]
+    for k in range(1, terms):
+        inverse.append(-float(np.dot(blur[1 : k + 1], inverse[::-1])))
+    series = np.zeros((terms, terms))
+    for k in range(terms):
+        series[: k + 1, k] = (-1) ** k * inverse[k] * hermite_e.herme2poly([0] * (2 * k) + [1])[::2]
+    return series

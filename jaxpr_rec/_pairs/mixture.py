@@ -1,0 +1,151 @@
+"""The inputs of a Parzen sum as the user gave them, and the checks on them."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpr_rec._core.checks import Check, as_column, as_samples, finite, positive, require
+from jaxpr_rec._core.precise import Precise, as_precise
+from jaxpr_rec._core.pytree import pytree, static
+from jaxpr_rec._core.report import Status
+from jaxpr_rec._core.windows import Window, as_window
+
+
+@pytree
+class Mixture:
+    """A weighted sum of windows, one centred on each sample."""
+
+    samples: Precise  # (n, d)
+    bandwidth: Precise | None  # (), (d,), or (b, d) to evaluate b bandwidths at once
+    matrix: Precise | None  # (d, d), in place of `bandwidth`
+    factors: Precise | None  # (n,), and so are the next two
+    weights: Precise | None
+    log_weights: Precise | None
+    window: Window = static()
+
+    def checks(self, least_rows: int = 1) -> list[Check]:
+        weighting = (self.weights, self.log_weights)
+        return [
+            *weight_checks(*weighting, least_rows),
+            rows_check(Status.BAD_SAMPLES, "x", self.samples, *weighting),
+            Check(
+                Status.BAD_BANDWIDTH,
+                "factors must be positive and finite, but row {row} is not. Fix it, or give the row zero weight.",
+                lambda factors, *weighting: positive(factors) | is_absent(*weighting),
+                (self.factors, *weighting),
+            ),
+            Check(
+                Status.BAD_BANDWIDTH,
+                "bandwidth must be positive and finite, but entry {row} is not. It is in the units of x.",
+                positive,
+                (self.bandwidth,),
+            ),
+            Check(
+                Status.BAD_BANDWIDTH,
+                "bandwidth_matrix must be symmetric and positive definite, like the covariance of full-rank data.",
+                _is_positive_definite,
+                (self.matrix,),
+            ),
+        ]
+
+
+def make_mixture(
+    x: Any,
+    bandwidth: Any = None,
+    *,
+    window: Any = "gaussian",
+    radial: bool = False,
+    weights: Any = None,
+    log_weights: Any = None,
+    factors: Any = None,
+    bandwidth_matrix: Any = None,
+) -> Mixture:
+    """Check the shapes of a user's arguments, and the values of those that are concrete."""
+    samples = as_samples(x)
+    n, d = samples.shape
+    if weights is not None and log_weights is not None:
+        raise ValueError("Give weights or log_weights, not both.")
+    if bandwidth is not None and bandwidth_matrix is not None:
+        raise ValueError("Give bandwidth or bandwidth_matrix, not both.")
+    if bandwidth is not None:
+        bandwidth = as_precise(bandwidth, "bandwidth")
+        if bandwidth.shape not in ((), (1,), (d,)):
+            raise ValueError(
+                f"bandwidth must be a scalar or have one entry for each of the {d} features, but has shape "
+                f"{bandwidth.shape}. Pass a matrix as bandwidth_matrix, one number for each sample as factors, "
+                "and several candidates to density.sweep."
+            )
+    if bandwidth_matrix is not None:
+        bandwidth_matrix = as_precise(bandwidth_matrix, "bandwidth_matrix")
+        if bandwidth_matrix.shape != (d, d):
+            raise ValueError(f"bandwidth_matrix must have shape {(d, d)}, but has shape {bandwidth_matrix.shape}.")
+    mixture = Mixture(
+        samples,
+        bandwidth,
+        bandwidth_matrix,
+        as_column(factors, n, "factors"),
+        as_column(weights, n, "weights"),
+        as_column(log_weights, n, "log_weights"),
+        as_window(window, radial, d),
+    )
+    require(mixture.checks())
+    return mixture
+
+
+def weight_checks(weights: Precise | None, log_weights: Precise | None, least_rows: int, prefix: str = "") -> list[Check]:
+    too_few = f"must leave at least {least_rows} row(s) with positive weight."
+    return [
+        Check(
+            Status.BAD_WEIGHTS,
+            prefix + "weights must be finite and not negative, but row {row} is not. Use 0 to leave a row out.",
+            lambda w: (w >= 0) & (w < math.inf),
+            (weights,),
+        ),
+        Check(
+            Status.BAD_WEIGHTS,
+            "log_weights must not be NaN or +inf, but row {row} is. Use -inf to leave a row out.",
+            lambda log_w: log_w < math.inf,
+            (log_weights,),
+        ),
+        Check(Status.BAD_WEIGHTS, f"{prefix}weights {too_few}", lambda w: (w > 0).sum() >= least_rows, (weights,)),
+        Check(
+            Status.BAD_WEIGHTS,
+            f"log_weights {too_few}",
+            lambda log_w: (log_w > -math.inf).sum() >= least_rows,
+            (log_weights,),
+        ),
+    ]
+
+
+def rows_check(
+    status: Status, name: str, rows: Precise, weights: Precise | None = None, log_weights: Precise | None = None
+) -> Check:
+    """Rows must be finite unless their weight is zero."""
+
+    def holds(rows: Any, weights: Any, log_weights: Any) -> Any:
+        absent = is_absent(weights, log_weights)
+        return finite(rows) if absent is False else finite(rows) | absent[:, None]
+
+    remedy = "Drop that row." if name == "q" else "Drop that row, or give it zero weight."
+    return Check(status, f"{name} holds NaN or infinity in row {{row}}. {remedy}", holds, (rows, weights, log_weights))
+
+
+def is_absent(weights: Any, log_weights: Any) -> Any:
+    """Which rows have zero weight."""
+    if weights is not None:
+        return weights == 0
+    return False if log_weights is None else log_weights == -math.inf
+
+
+def _is_positive_definite(matrix: Any) -> Any:
+    xp: Any = np if isinstance(matrix, np.ndarray) else jnp
+    usable = finite(matrix).all() & (matrix.diagonal() > 0).all()
+    matrix = xp.where(usable, matrix, 1.0)
+    scale = xp.sqrt(matrix.diagonal())
+    correlation = matrix / scale / scale[:, None]
+    # A float32 product A Aᵀ is symmetric only to rounding.
+    symmetric = (abs(correlation - correlation.T) <= 1e-4).all()
+    correlation = correlation.astype(float)
+    return usable & symmetric & (xp.linalg.eigvalsh((correlation + correlation.T) / 2)[0] > 1e-14 * len(matrix))

@@ -1,0 +1,186 @@
+"""The ways of computing a Parzen sum, fastest first. Each settles the queries that it can vouch for."""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpr_rec._core.windows import GAUSSIAN
+from jaxpr_rec._pairs import costs, direct, gaussian, patches, pruned, running
+from jaxpr_rec._pairs.problem import Problem
+from jaxpr_rec._pairs.tiles import when_any
+
+_FEW_QUERIES = 6  # up to which arranging the samples costs more than the sums
+
+
+class Way(enum.IntEnum):
+    """What settled a query. Its derivative goes the same way where it can."""
+
+    NONE = 0
+    GAUSSIAN = 1
+    DIRECT = 2
+    PRUNED = 3
+    RUNNING = 4
+    PATCH = 5  # and up, one number for each patch
+
+
+class Progress(NamedTuple):
+    """Arrays with a row for each bandwidth and a column for each query."""
+
+    pending: Array
+    log_sum: Array
+    way: Array
+    redone: Array
+
+    def settle(self, log_sum: Array, way: Any, good: Any = True, tried: Any = True) -> "Progress":
+        good = self.pending & good
+        return Progress(
+            self.pending & ~good,
+            jnp.where(good, log_sum, self.log_sum),
+            jnp.where(good, jnp.asarray(way, self.way.dtype), self.way),
+            self.redone | (self.pending & tried & ~good),
+        )
+
+
+class Stage(NamedTuple):
+    run: Callable[[Problem, Progress], Progress]
+    least: float = 1  # pending sums for which it is worth starting
+
+
+def stages(problem: Problem, method: str) -> list[Stage]:
+    """What to try, in order. It depends on the problem's shapes alone, and the last stage settles everything."""
+    m, n, d = problem.sizes
+    if direct.is_small(m, n, d):
+        return [Stage(_by_direct)]
+    if m <= _FEW_QUERIES:
+        return [Stage(_by_reading_once)]
+    found = []
+    if method == "auto":
+        sorting = costs.sorting(problem) / (n * costs.exact_pair(problem)) if pruned.applies(problem) else math.inf
+        found += [Stage(_by_patches, patches.least_queries(problem))]
+        found += [Stage(_by_running_sums, running.least_queries(problem)), Stage(_by_pruning, 1.5 * sorting)]
+        # Patches and running sums start afresh for each bandwidth, while one sorting serves them all.
+        found = [s for s in found if s.least <= m * (len(problem.inverse) if s.run is _by_pruning else 1)]
+    if problem.window is GAUSSIAN:
+        found.append(Stage(_by_gaussian))
+    return [*found, Stage(_by_direct)]
+
+
+def differentiable(problem: Problem, method: str, pending: Array, log_sum: Array, way: Array) -> Array:
+    """Something with the derivatives of the pending log sums, which must be finite."""
+    used = [stage.run for stage in stages(problem, method)]
+    total = jnp.zeros(pending.shape)
+
+    def add(part: Callable[..., tuple[Array, Array]], chosen: Array, prepare: Callable[[], Any] = lambda: None) -> None:
+        """`part(problem, chosen, log_sum, way, prepared)` returns values, and which of them hold."""
+        nonlocal total, pending
+
+        def run() -> tuple[Array, Array]:
+            prepared = prepare()
+
+            def one(problem: Problem, chosen: Array, *rest: Array) -> tuple[Array, Array]:
+                return part(problem, chosen, *rest, prepared)
+
+            return problem.each_bandwidth(one, chosen, log_sum, way)
+
+        values, good = run() if len(used) == 1 else when_any(chosen, run, (jnp.zeros(chosen.shape), chosen))
+        total, pending = jnp.where(good, values, total), pending & ~good
+
+    def on_patches(problem: Problem, chosen: Array, log_sum: Array, way: Array, _: None) -> tuple[Array, Array]:
+        return patches.shares(problem, jnp.where(chosen, way - Way.PATCH, -1), log_sum)
+
+    def running_sums(problem: Problem, chosen: Array, log_sum: Array, _: Array, order: Array) -> tuple[Array, Array]:
+        return running.sums(problem, order)[0] * jnp.exp(-jnp.where(chosen, log_sum, 0)), chosen
+
+    def by_gaussian(problem: Problem, chosen: Array, log_sum: Array, *_: Any) -> tuple[Array, Array]:
+        return gaussian.shares(problem, chosen, log_sum)
+
+    def by_direct(problem: Problem, chosen: Array, log_sum: Array, _: Array, layout: Any) -> tuple[Array, Array]:
+        return direct.differentiable_log_sums(problem, chosen, log_sum, layout), chosen
+
+    if _by_patches in used:
+        add(on_patches, pending & (way >= Way.PATCH))
+    if _by_running_sums in used:
+        add(running_sums, pending & (way == Way.RUNNING), lambda: running.sample_order(problem))
+    if _by_pruning in used:
+        add(by_direct, pending & (way == Way.PRUNED), lambda: pruned.layout(problem, for_slopes=True))
+    if _by_gaussian in used:
+        add(by_gaussian, pending)
+    add(by_direct, pending, lambda: direct.dense(problem, for_slopes=True))
+    return total
+
+
+def _for_each(problem: Problem, progress: Progress, step: Any, worthwhile: Array | None = None) -> Progress:
+    """Run `step(problem, progress)` for each bandwidth that has work. The stage itself runs only if one has."""
+    if len(problem.inverse) == 1:
+        return problem.each_bandwidth(step, progress)
+
+    def one(problem: Problem, progress: Progress, worthwhile: Array) -> Progress:
+        return when_any(worthwhile, lambda: step(problem, progress), progress)
+
+    return problem.each_bandwidth(one, progress, progress.pending.any(axis=1) if worthwhile is None else worthwhile)
+
+
+def _by_patches(problem: Problem, progress: Progress) -> Progress:
+    def step(problem: Problem, progress: Progress) -> Progress:
+        log_sum, number, tried = patches.log_sums(problem, progress.pending)
+        return progress.settle(log_sum, Way.PATCH + number, number >= 0, tried)
+
+    return _for_each(problem, progress, step)
+
+
+def _by_running_sums(problem: Problem, progress: Progress) -> Progress:
+    order = running.sample_order(problem)
+
+    def step(problem: Problem, progress: Progress) -> Progress:
+        sums, errors = running.sums(problem, order)
+        log_sum = jnp.log(sums)
+        return progress.settle(log_sum, Way.RUNNING, (sums > 0) & (errors <= (sums - errors) * problem.allowed_error(log_sum)))
+
+    return _for_each(problem, progress, step)
+
+
+def _by_pruning(problem: Problem, progress: Progress) -> Progress:
+    savings = problem.each_bandwidth(pruned.saving, progress.pending)
+
+    def run() -> Progress:
+        layout = pruned.layout(problem)
+
+        def step(problem: Problem, progress: Progress) -> Progress:
+            return progress.settle(direct.log_sums(problem, progress.pending, layout), Way.PRUNED)
+
+        return _for_each(problem, progress, step, savings > 0)
+
+    return when_any(jnp.maximum(savings, 0).sum() > 1.2 * costs.sorting(problem), run, progress)
+
+
+def _by_gaussian(problem: Problem, progress: Progress) -> Progress:
+    def alone(problem: Problem, progress: Progress) -> Progress:
+        log_sum, good, tried = gaussian.log_sums(problem, progress.pending)
+        return progress.settle(log_sum, Way.GAUSSIAN, good, tried)
+
+    def together() -> Progress:
+        log_sum, good = gaussian.shared_log_sums(problem, progress.pending.any(axis=0))
+        return progress.settle(log_sum, Way.GAUSSIAN, good)
+
+    count, d = len(problem.inverse), problem.sizes[2]
+    if count < 3:
+        return _for_each(problem, progress, alone)
+    # Sharing computes every bandwidth for each query that needs one, and a second pass for the nearest sample.
+    shared = progress.pending.any(axis=0).sum() * (0.1 * count + 2.5 * costs.exact_pair(problem))
+    is_cheaper = shared < progress.pending.sum() * costs.exact_pair(problem) * (1 if d < 3 else 1.5)
+    return lax.cond(gaussian.are_proportional(problem) & is_cheaper, together, lambda: _for_each(problem, progress, alone))
+
+
+def _by_direct(problem: Problem, progress: Progress) -> Progress:
+    def step(problem: Problem, progress: Progress) -> Progress:
+        return progress.settle(direct.log_sums(problem, progress.pending, direct.dense(problem)), Way.DIRECT)
+
+    return _for_each(problem, progress, step)
+
+
+def _by_reading_once(problem: Problem, progress: Progress) -> Progress:
+    return _for_each(problem, progress, lambda one, so_far: so_far.settle(direct.few_log_sums(one, so_far.pending), Way.DIRECT))
