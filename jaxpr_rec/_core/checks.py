@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import Array
 
 from jaxpr_rec._core.precise import Precise, as_precise
@@ -62,6 +63,13 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def require_room(what: str, size: int, remedy: str) -> None:
+    """Refuse at once a request of `size` bytes that the device cannot hold."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    if size > limit:
+        raise ValueError(f"{what} would need {size / 2**30:,.1f} GiB, and there are {limit / 2**30:,.1f} GiB. {remedy}")
+
+
 def as_samples(x: Any, name: str = "x") -> Precise:
     """Samples as n rows of d features."""
     x = as_precise(x, name)
@@ -78,7 +86,9 @@ def as_queries(q: Any, d: int, name: str = "q") -> tuple[Precise, tuple[int, ...
     elif q.ndim and q.shape[-1] == d:
         shape = q.shape[:-1]
     else:
-        raise ValueError(f"{name} must have {d} feature(s) along its last axis, like the samples, but has shape {q.shape}.")
+        raise ValueError(
+            f"{name} must have {d} feature(s) along its last axis, like the samples, but has shape {q.shape}."
+        )
     return q.reshape(math.prod(shape), d), shape
 
 

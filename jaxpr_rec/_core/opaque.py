@@ -24,6 +24,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxpr_rec._core.pytree import is_concrete
+
 _platform: ContextVar[str] = ContextVar("platform")
 
 
@@ -37,6 +39,14 @@ def wide_types() -> Iterator[None]:
     """The settings that the library's inner code is traced under, whatever the user's are."""
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+def is_eager(inputs: Any) -> bool:
+    """Whether a computation on these would run now. Inside the user's `jit` even one on concrete values would not."""
+    return is_concrete((inputs, _probe(True)))
+
+
+_probe = jax.jit(jnp.logical_not)
 
 
 class Role(enum.Enum):

@@ -27,7 +27,9 @@ def support_radius(function: Callable[..., Any]) -> float:
     if not usable.all():
         side, probe = np.argwhere(~usable)[0]
         where = _PROBES[probe] * (-1) ** side
-        raise ValueError(f"window must be finite and not negative, but at u={where:.3g} it is {both_sides[side, probe]}.")
+        raise ValueError(
+            f"window must be finite and not negative, but at u={where:.3g} it is {both_sides[side, probe]}."
+        )
     last = int(np.flatnonzero(both_sides.any(axis=0)).max(initial=0))
     if last == len(_PROBES) - 1:
         return math.inf
@@ -62,7 +64,10 @@ def log_moment(function: Callable[..., Any], radius: float, power: int) -> float
         def integrand(r: float) -> float:
             return float(np.exp(np.log(even(np.float64(r))) + power * np.log(r) - top))
 
-        pieces = (integrate.quad(integrand, a, b, epsabs=1e-14, epsrel=1e-13, limit=200, full_output=True)[0] for a, b in itertools.pairwise(edges))
+        pieces = (
+            integrate.quad(integrand, a, b, epsabs=1e-14, epsrel=1e-13, limit=200, full_output=True)[0]
+            for a, b in itertools.pairwise(edges)
+        )
         return float(top) + math.log(math.fsum(pieces))
 
 
@@ -75,7 +80,10 @@ def overlap_table(function: Callable[..., Any], radius: float, d: int) -> tuple[
     if reach > 100 * _PROBES[masses > masses.max() - 1][-1]:
         raise ValueError("This window's tails are too heavy for criterion='least_squares'. Use 'likelihood'.")
     steps = np.linspace(0, 2 * reach, _TABLE_SIZE)
-    overlaps = [_line_overlap(function, reach, s) if d == 1 else _radial_overlap(function, reach, s, d) for s in np.array_split(steps, 16)]
+    overlaps = [
+        _line_overlap(function, reach, s) if d == 1 else _radial_overlap(function, reach, s, d)
+        for s in np.array_split(steps, 16)
+    ]
     values = np.concatenate(overlaps)
     return steps, values / values[0]
 

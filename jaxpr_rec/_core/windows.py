@@ -43,7 +43,7 @@ class Window:
         return self.curve(u * u if self.of_square else u)
 
     def at_square(self, square: Array) -> Array:
-        return self.curve(square if self.of_square else _root(square))
+        return self.curve(square if self.of_square else root(square))
 
     def log_mass(self, d: int) -> float:
         """The log of the window's integral in d dimensions."""
@@ -78,14 +78,14 @@ def as_window(window: Any, radial: bool, d: int) -> Window:
 def custom_window(function: Curve, *, log: bool = False) -> Window:
     """Make a window from an elementwise JAX function φ(u) ≥ 0. It is scaled to integrate to 1 for you.
 
-    Passing the function itself as `window=` does the same. Call this to pass `log=True`, which says that the
-    function gives log φ(u): far tails then stay finite where φ would underflow.
+        Passing the function itself as `window=` does the same. Call this to pass `log=True`, which says that the
+        function gives log φ(u): far tails then stay finite where φ would underflow.
 
-    >>> import jax
-import jax.numpy as jnp, jaxpr_rec as pr
-    >>> logistic = pr.density.custom_window(lambda u: -2 * jnp.logaddexp(u / 2, -u / 2), log=True)
-    >>> print(f"{pr.density.fit_parzen([0.0], 1.0, window=logistic).logpdf(2000.0):.1f}")
-    -2000.0
+        >>> import jax
+    import jax.numpy as jnp, jaxpr_rec as pr
+        >>> logistic = pr.density.custom_window(lambda u: -2 * jnp.logaddexp(u / 2, -u / 2), log=True)
+        >>> print(f"{pr.density.fit_parzen([0.0], 1.0, window=logistic).logpdf(2000.0):.1f}")
+        -2000.0
     """
     density = (lambda u: jnp.exp(function(u))) if log else function
     radius = quadrature.support_radius(density)
@@ -128,8 +128,8 @@ def _positive_part(v: Array) -> Array:
     return jnp.where(v > 0, v, 0)
 
 
-def _root(square: Array) -> Array:
-    return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+def root(square: Array) -> Array:
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 _size.defjvps(lambda du, _, u: jnp.sign(u) * du)
@@ -182,7 +182,11 @@ GAUSSIAN = Window(
 EXPONENTIAL = Window("exponential", lambda u: -_size(u), lambda p: math.lgamma(p + 1), is_log=True)
 BOX = Window("box", _box, lambda p: -math.log(p + 1) - (p + 1) * math.log(2), 0.5, of_square=True, polynomial=(1.0,))
 TRIANGULAR = Window(
-    "triangular", lambda u: _positive_part(1 - _size(u)), lambda p: -math.log((p + 1) * (p + 2)), 1.0, polynomial=(1, -1)
+    "triangular",
+    lambda u: _positive_part(1 - _size(u)),
+    lambda p: -math.log((p + 1) * (p + 2)),
+    1.0,
+    polynomial=(1, -1),
 )
 EPANECHNIKOV = _parabola_power("epanechnikov", 1)
 BIWEIGHT = _parabola_power("biweight", 2)

@@ -1,7 +1,7 @@
 """Sums for any window, from float64 differences of the user's own numbers. This way is right for every query."""
 
-import math
 import dataclasses
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxpr_rec._core.windows import Window
 from jaxpr_rec._pairs import tiles
 from jaxpr_rec._pairs.exp2 import LOG2_E, exp2
-from jaxpr_rec._pairs.problem import LARGEST_EXPONENT, Parts, Problem, Weights
+from jaxpr_rec._pairs.problem import LARGEST_EXPONENT, Parts, Problem, Samples, Weights
 from jaxpr_rec._pairs.tiles import Selection, Shape, Walk, cut, over_pairs
 
 _AXES_AT_ONCE = 16  # more are looped over, to bound the size of the program
@@ -66,14 +66,13 @@ def is_small(m: int, n: int, d: int) -> bool:
     return m * n * tiles.ceil_div(d, 8) <= 2**18
 
 
-def dense(problem: Problem, for_slopes: bool = False) -> Dense:
+def dense(problem: Problem, for_slopes: bool = False, rows: int = 128) -> Dense:
     m, n, d = problem.sizes
-    from jaxpr_rec._pairs.gaussian import T
     if is_small(m, n, d):
         return OneTile(Shape(m, 1, 1, n))
     if for_slopes:  # which keep a few numbers for each pair and axis
-        return Dense(tiles.tile_shape(m, n, rows=T("DGR", 128), unroll=1, pairs=max(2**13, T("DGP", 2**18) // d), steps=1))
-    return Dense(tiles.tile_shape(m, n, rows=T("DR", 64), unroll=T("DU",unroll(d)), pairs=T("DP", 2**19) if d <= _AXES_AT_ONCE else T("DQ", 2**16)))
+        return Dense(tiles.tile_shape(m, n, rows=rows, unroll=1, pairs=max(2**13, 2**18 // d), steps=1))
+    return Dense(tiles.tile_shape(m, n, rows=rows, unroll=unroll(d), pairs=2**19 if d <= _AXES_AT_ONCE else 2**16))
 
 
 def unroll(d: int) -> int:
@@ -109,19 +108,17 @@ def few_log_sums(problem: Problem, pending: Array) -> Array:
     size = tiles.even_size(n, tiles.scaled(max(2**10, 2**17 // (d + m))))
 
     def of_piece(first: Array) -> Array:
-        start = jnp.minimum(first, n - size)  # the last piece overlaps the one before
-
-        def pick(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
-
-        weights, sharpness = jax.tree.map(pick, (problem.weights, problem.sharpness))
-        gains = jnp.where(start + jnp.arange(size) >= first, weights.gains if problem.is_weighted else 1.0, 0)
+        by_row = problem.stored.given, problem.stored.usable, problem.sharpness
+        (given, usable, sharpness, weights), index = tiles.piece(
+            (*by_row, problem.weights if problem.is_weighted else None), first, size
+        )
+        weights = weights or Weights(jnp.zeros(size), jnp.ones(size))
         piece = dataclasses.replace(
             problem,
-            stored=problem.stored.piece(pick),
-            weights=Weights(weights.logs if problem.is_weighted else jnp.zeros(size), gains),
+            stored=Samples(given, usable, problem.stored.stand_in),
+            weights=Weights(weights.logs, jnp.where(index >= first, weights.gains, 0)),
             sharpness=sharpness,
-            skip=None if problem.skip is None else problem.skip - start,
+            skip=None if problem.skip is None else problem.skip - index[0],
         )
         return log_sums(piece, pending, OneTile(Shape(m, 1, 1, size)))
 
@@ -156,7 +153,9 @@ def differentiable_log_sums(problem: Problem, pending: Array, log_sum: Array, la
     return jnp.log(jnp.where(pending, sums, 1)) / _tempering(shift)
 
 
-def largest_terms(problem: Problem, layout: Any, chosen: Selection, rows: Side, columns: Side, floor: Array | None) -> Array:
+def largest_terms(
+    problem: Problem, layout: Any, chosen: Selection, rows: Side, columns: Side, floor: Array | None
+) -> Array:
     window = problem.window
 
     def tile(rows: Side, columns: Side, inverse: Array) -> Array:
@@ -206,7 +205,9 @@ def window_at(window: Window, rows: Side, columns: Side, inverse: Array) -> tupl
         rest = jax.tree.map(lambda a: a[first + 1 :].reshape(groups, _AXES_AT_ONCE, *a.shape[1:]), axes)
         (total, exponent), _ = lax.scan(step, (total, jnp.zeros_like(total) if rescale else None), rest)
     if radial:
-        total = window.at_square(total if columns.sharpness is None else total * columns.sharpness**2).astype(total.dtype)
+        total = window.at_square(total if columns.sharpness is None else total * columns.sharpness**2).astype(
+            total.dtype
+        )
     return (None, total) if window.is_log else (total, exponent)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_queries, one_of, require
-from jaxpr_rec._core.precise import Precise, as_precise, float_type
+from jaxpr_rec._core.precise import as_precise, float_type
 from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._pairs.log_density import Queries, Request, Result, log_density, tolerance_check
-from jaxpr_rec._pairs.mixture import Mixture, rows_check, weight_checks
+from jaxpr_rec._pairs.mixture import Mixture, require_two_rows, rows_check
 from jaxpr_rec._pairs.ways import Way
 
 METHODS = ("auto", "exact")
@@ -64,13 +64,9 @@ def leave_one_out(mixture: Mixture, method: str, tolerance: Any, routes: bool = 
     """The log density at each sample, from all the others."""
     require_two_rows(mixture)
     own = np.arange(len(mixture.samples), dtype=np.int32)
-    return _present(log_density(make_request(mixture, method, tolerance), Queries(mixture.samples, own)), own.shape, routes)
-
-
-def require_two_rows(mixture: Mixture) -> None:
-    if len(mixture.samples) < 2:
-        raise ValueError("x must have at least 2 rows to leave one out, but has 1.")
-    require(weight_checks(mixture.weights, mixture.log_weights, least_rows=2))
+    return _present(
+        log_density(make_request(mixture, method, tolerance), Queries(mixture.samples, own)), own.shape, routes
+    )
 
 
 @partial(jax.jit, static_argnums=(1, 2))

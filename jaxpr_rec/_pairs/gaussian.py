@@ -22,23 +22,18 @@ from jaxpr_rec._pairs.exp2 import LOG2_E, exp2
 from jaxpr_rec._pairs.problem import Problem, Weights, relative
 from jaxpr_rec._pairs.tiles import Shape, cut, every_pair, over_pairs, select
 
-import os
-_PRODUCT_FROM = int(os.environ.get("PF", 10))  # features from which a matrix product is the faster form
-_RETRY_FROM = 5  # features from which distances are long enough to underflow at ordinary bandwidths
+_PRODUCT_FROM = 10  # features from which a matrix product is the faster form
+_WORST_ERROR = 8.0  # of an exponent, beyond which a lifted term could overflow
 _UNIT = math.sqrt(LOG2_E / 2)  # of these coordinates, in bandwidths
 _FAR = 1e15  # coordinates are clipped here, so that their squares are finite
 _ABSENT = -1e33  # the log-weight of a row that is not there
 _LIFT = 100  # terms are scaled by 2^100, which nearly doubles the range that they can fall through
 
 
-def T(name, default):
-    return int(os.environ.get(name, default))
-
-
 class _Side(NamedTuple):
     """The queries or the samples of a tile."""
 
-    points: Array  # (d, size) coordinates for differences, or features for a product
+    points: Array  # (d, parts, size) coordinates for differences, or features for a product
     level: Any  # in log2: a sample's weight or a query's shift, unless the features hold it
     index: Array | None  # of a sample, or of the sample that a query leaves out
     scale: Array | None = None  # a sample's 1 / factor², for differences
@@ -46,22 +41,25 @@ class _Side(NamedTuple):
 
 def log_sums(problem: Problem, pending: Array) -> tuple[Array, Array, Array]:
     """For one bandwidth: the log sums, which pending ones are good, and which were tried."""
-    m, _, d = problem.sizes
-    # Far from the middle the result would only be thrown away, unless the query is far from every sample too.
-    typical = jnp.full(m, problem.log_weight - 4)
-    tried = pending & (_error(problem, typical) < (1 if d >= _RETRY_FROM else problem.allowed_error(typical)))
-    shift = jnp.zeros(m)
-    sums = _reduce(problem, tried)
-    if d >= _RETRY_FROM:
-        lost = tried & _has_underflowed(problem, sums)
-
-        def again() -> tuple[Array, Array]:
-            largest = jnp.where(lost, _reduce(problem, lost, largest=True), 0)
-            return jnp.where(lost, _reduce(problem, lost, largest), sums), largest / LOG2_E
-
-        sums, shift = tiles.when_any(lost, again, (sums, shift))
-    log_sum, good = _judge(problem, sums, shift)
+    # Far from the middle the result would only be thrown away.
+    typical = jnp.full(len(pending), problem.log_weight - 4)
+    by_product = problem.sizes[2] >= _PRODUCT_FROM
+    tried = pending & (_error(problem, typical) < (1 if by_product else problem.allowed_error(typical)))
+    log_sum, good = _judge(problem, _reduce(problem, tried), 0.0)
     return log_sum, good & tried, tried
+
+
+def shifted_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array, Array]:
+    """`log_sums` at over twice the cost, with terms relative to the largest, so that they cannot underflow.
+
+    Differences are taken in two floats here, which carries them far from the middle too.
+    """
+    tried = pending & (_error(problem, jnp.full(len(pending), problem.log_weight), split=True) < _WORST_ERROR)
+    shift = _reduce(problem, tried, largest=True, split=True)
+    # A product's error is known before the sum is.
+    tried &= _error(problem, shift / LOG2_E, split=True) <= 1.2 * problem.allowed_error(shift / LOG2_E)
+    log_sum, good = _judge(problem, _reduce(problem, tried, shift, split=True), shift / LOG2_E, split=True)
+    return log_sum, good & tried, pending
 
 
 def are_proportional(problem: Problem) -> Array:
@@ -82,7 +80,7 @@ def shared_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array]:
     flat = dataclasses.replace(problem, inverse=widest, weights=Weights(jnp.zeros(n), problem.weights.gains))
     nearest = _reduce(flat, pending, largest=True)
 
-    shape = tiles.tile_shape(m, n, rows=T("SR", 1024), unroll=T("SU", 8), pairs=T("SP", 2**20) // count, steps=max(4, count // T("SS", 2)))
+    shape = tiles.tile_shape(m, n, rows=1024, unroll=16, pairs=2**20 // count, steps=max(4, count // 4))
     chosen, rows, columns, walk = _arrange(flat, pending, shape, nearest)
     levels = cut(LOG2_E * problem.weights.logs, shape.columns).astype(problem.dtype)
 
@@ -92,7 +90,9 @@ def shared_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array]:
 
         def term(at: Array) -> Array:
             # A slice for each term: XLA does not always vectorise a loop in which one slice has several users.
-            level, exponent = (lax.dynamic_index_in_dim(a, at, allow_negative_indices=False) for a in (levels, exponents))
+            level, exponent = (
+                lax.dynamic_index_in_dim(a, at, allow_negative_indices=False) for a in (levels, exponents)
+            )
             return exp2(level + rates[:, None, None] * exponent, _LIFT)
 
         starts = jnp.arange(shape.steps, dtype=jnp.int32) * shape.unroll
@@ -109,7 +109,7 @@ def shares(problem: Problem, pending: Array, log_sum: Array) -> tuple[Array, Arr
     fixed, shift = lax.stop_gradient((problem, log_sum))
     # Slopes come from the product form whatever d is, and a bandwidth's loses distance² roundings.
     good = pending & (_error(fixed, shift, by_product=True) < 2**13 * jnp.finfo(problem.dtype).eps)
-    shape = tiles.tile_shape(m, n, rows=T("GR", 512), unroll=1, pairs=T("GP", 2**20), steps=1)
+    shape = tiles.tile_shape(m, n, rows=512, unroll=1, pairs=2**20, steps=1)
 
     def tile(rows: tuple[_Side, Array], columns: tuple[_Side, Array, Array], _: None) -> Array:
         smooth = (a.astype(rows[0].points.dtype) for a in (rows[1], *columns[1:]))
@@ -130,11 +130,15 @@ def shares(problem: Problem, pending: Array, log_sum: Array) -> tuple[Array, Arr
     return tiles.when_any(good, compute, jnp.zeros(m)) * jnp.exp(shift - log_sum), good
 
 
-def _reduce(problem: Problem, pending: Array, shift: Array | None = None, largest: bool = False) -> Array:
+def _reduce(
+    problem: Problem, pending: Array, shift: Array | None = None, largest: bool = False, split: bool = False
+) -> Array:
     """Each query's largest exponent, or its sum of 2^(exponent - shift + lift)."""
     m, n, d = problem.sizes
     by_product = d >= _PRODUCT_FROM
-    shape = tiles.tile_shape(m, n, rows=T("R", 1024), unroll=T("U", 8 if d > 4 else 16), pairs=T("P", 2**20))
+    shape = tiles.tile_shape(
+        m, n, rows=1024, unroll=16 if d <= 4 and not split else 4 if split and 4 < d < _PRODUCT_FROM else 8, pairs=2**20
+    )
     finish = (lambda exponent: exponent) if largest else partial(exp2, lift=_LIFT)
 
     def tile(rows: _Side, columns: _Side, _: None) -> Array:
@@ -149,7 +153,7 @@ def _reduce(problem: Problem, pending: Array, shift: Array | None = None, larges
         total = tiles.fold_steps(terms, tiles.in_steps(columns, shape), largest)
         return total.max(axis=0) if largest else total.sum(axis=0)
 
-    chosen, rows, columns, walk = _arrange(problem, pending, shape, shift)
+    chosen, rows, columns, walk = _arrange(problem, pending, shape, shift, split)
     return chosen.restore(over_pairs(walk, tile, rows, columns, out=chosen.shape, largest=largest))
 
 
@@ -158,6 +162,11 @@ def _local(problem: Problem, dtype: Any) -> tuple[Array, Array]:
     sides = tuple(part.T for part in problem.queries), problem.stored.rows
     q, x = (jnp.clip(relative(side, problem.origin.T) * (problem.inverse * _UNIT), -_FAR, _FAR) for side in sides)
     return q.astype(dtype), x.astype(dtype)
+
+
+def _in_two_floats(points: Array) -> Array:
+    high = lax.reduce_precision(points, 11, 23)  # a cast there and back could be optimised away
+    return jnp.stack([high, points - high], axis=-1)
 
 
 def _features(problem: Problem, dtype: Any, levels: Any = 0) -> tuple[Array, Array]:
@@ -174,7 +183,7 @@ def _squared_norms(points: Array) -> Array:
 
 
 def _arrange(
-    problem: Problem, pending: Array, shape: Shape, shift: Array | None
+    problem: Problem, pending: Array, shape: Shape, shift: Array | None, split: bool = False
 ) -> tuple[tiles.Selection, _Side, _Side, tiles.Walk]:
     """Tiles of the pending queries and of all samples, whose exponents are log2 weight - distance² - shift."""
     _, n, d = problem.sizes
@@ -188,16 +197,22 @@ def _arrange(
         rows, columns = _Side(q.T, None, problem.skip), _Side(_by_sample(x, shape, padding), None, index)
     else:
         q, x = _local(problem, problem.dtype)
+        if split and problem.dtype != jnp.float64:
+            q, x = (_in_two_floats(side) for side in _local(problem, jnp.float64))
+        else:
+            q, x = q[..., None], x[..., None]
         scale = None if problem.sharpness is None else cut(problem.sharpness**2, shape.columns)
-        rows = _Side(q.T, shift, problem.skip)
-        columns = _Side(cut(x.T, shape.columns), cut(levels, shape.columns, _ABSENT), index, scale)
+        rows = _Side(q.transpose(1, 2, 0), shift, problem.skip)
+        columns = _Side(cut(x.transpose(1, 2, 0), shape.columns), cut(levels, shape.columns, _ABSENT), index, scale)
     rows, columns = jax.tree.map(lambda a: a.astype(problem.dtype) if a.dtype == jnp.float64 else a, (rows, columns))
     chosen = select(pending, shape.rows)
     return chosen, chosen.take(rows), columns, every_pair(chosen.tiles_in_use, tiles.ceil_div(n, shape.columns))
 
 
 def _by_differences(rows: _Side, columns: _Side) -> Array:
-    squares = [(q - x) ** 2 for q, x in zip(rows.points, columns.points)]
+    squares = [
+        functools.reduce(jnp.add, (a - b for a, b in zip(q, x))) ** 2 for q, x in zip(rows.points, columns.points)
+    ]
     if columns.scale is not None:
         squares = [columns.scale * sum(squares[1:], squares[0])]
     exponent = functools.reduce(jnp.subtract, squares, columns.level)
@@ -270,13 +285,17 @@ def _has_underflowed(problem: Problem, sums: Array) -> Array:
     return ~(sums > problem.sizes[1] * float(info.tiny) / float(info.eps))
 
 
-def _judge(problem: Problem, sums: Array, shift: Array, roundings: int = 0) -> tuple[Array, Array]:
+def _judge(problem: Problem, sums: Array, shift: Any, **form: Any) -> tuple[Array, Array]:
     log_sum = jnp.log(sums) + (shift - _LIFT / LOG2_E)
-    error = _error(problem, log_sum, roundings)
-    return log_sum, ~_has_underflowed(problem, sums) & (error <= jnp.minimum(problem.allowed_error(log_sum), 1))
+    error = _error(problem, log_sum, **form)
+    return log_sum, ~_has_underflowed(problem, sums) & (
+        error <= jnp.minimum(problem.allowed_error(log_sum), _WORST_ERROR)
+    )
 
 
-def _error(problem: Problem, log_sum: Array, roundings: int = 0, by_product: bool = False) -> Array:
+def _error(
+    problem: Problem, log_sum: Array, roundings: int = 0, by_product: bool = False, split: bool = False
+) -> Array:
     """A bound on the rounding error of a log sum. docs/accuracy.md derives it."""
     d = problem.sizes[2]
     sharpest = 1.0 if problem.sharpness is None else problem.sharpness.max(where=problem.weights.live, initial=0)
@@ -290,5 +309,5 @@ def _error(problem: Problem, log_sum: Array, roundings: int = 0, by_product: boo
         x = jnp.minimum(q + u * sharpest * widest, x.max())
         error = (2 + min(d / 4, 2 * math.sqrt(d))) * q * x + 1.5 * (q + x) ** 2 + (4 + roundings) * depth
     else:
-        error = 2 * q * u + (d + 4 + roundings) * depth
+        error = 2 * q * u * (2.0**-22 if split and problem.dtype != jnp.float64 else 1) + (d + 4 + roundings) * depth
     return float(jnp.finfo(problem.dtype).eps) / 2 * error

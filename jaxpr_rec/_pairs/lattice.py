@@ -6,6 +6,7 @@ the error left is aliasing, which is small and relative to each term. docs/accur
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,9 @@ from numpy.polynomial import Polynomial, hermite_e
 
 from jaxpr_rec._core.opaque import platform
 from jaxpr_rec._core.windows import horner
-from jaxpr_rec._pairs import tiles
+from jaxpr_rec._pairs import tiles, tree
+
+Place = Callable[[Any, Any], tuple[Array, Array, Array]]
 
 
 class Scheme(NamedTuple):
@@ -72,27 +75,12 @@ def error_kernel(scheme: Scheme) -> tuple[np.ndarray, float]:
     return taps, 1.05 * max((error - through_lattice(taps)).max(), math.exp(-((reach / scheme.density) ** 2) / 2))
 
 
-def deposit(lattice: Array, first: Array, weights: Array, masses: Array) -> Array:
-    """Add each point's mass times its stencil to the lattice. Every stencil must lie inside it."""
-    d, count, order = weights.shape
-    if platform() != "cpu" or d == 1:
-        return _scatter(lattice, first, weights, masses)
+def spread(place: Place, points: Any, whole: Any, count: Any, order: int, shape: tuple[int, ...]) -> Array:
+    """The float64 lattice of the first `count` rows of `points`.
 
-    # On CPU this loop compiles to one vectorised kernel, three times as fast as a scatter.
-    def add(j: Array, lattice: Array) -> Array:
-        corner, along, mass = (
-            lax.dynamic_index_in_dim(a, j, keepdims=False, allow_negative_indices=False) for a in by_point
-        )
-        block = lax.dynamic_slice(lattice, list(corner), (order,) * d, allow_negative_indices=False)
-        return lax.dynamic_update_slice(lattice, block + _outer(along, mass), list(corner), allow_negative_indices=False)
-
-    by_point = first.T, weights.swapaxes(0, 1), masses
-    return lax.fori_loop(np.int32(0), np.int32(count), add, lattice)
-
-
-def spread(positions: Array, masses: Array, count: Array, order: int, shape: tuple[int, ...]) -> Array:
-    """The float64 lattice of the first `count` tiles of points, given as (d, tiles, size) and (tiles, size)."""
-    return _spread(order, shape, positions, masses, count)
+    `place(rows, whole)` gives their stencils and masses, and must not close over traced values.
+    """
+    return _spread(place, order, shape, points, whole, jnp.asarray(count, jnp.int32))
 
 
 def convolve(lattice: Array, kernels: Array) -> Array:
@@ -110,43 +98,99 @@ def convolve(lattice: Array, kernels: Array) -> Array:
     return lattice
 
 
-def read(lattice: Array, positions: Array, count: Array, order: int) -> Array:
-    """The lattice's values at the first `count` tiles of (d, tiles, size) positions."""
+def read(lattices: Array, positions: Array, count: Array, order: int) -> Array:
+    """The values of lattices, stacked along a last axis, at the first `count` tiles of (d, tiles, size) positions."""
+    d, stacked = len(positions), lattices.shape[-1]
 
-    def tile(positions: Array, _: None, lattice: Array) -> Array:
+    def tile(positions: Array, _: None, lattices: Array) -> Array:
         first, weights = stencils(positions, order)
-        d = len(first)
         axes = lax.GatherDimensionNumbers(tuple(range(1, d + 1)), (), tuple(range(d)))
-        values = lax.gather(lattice, first.T, axes, (order,) * d, mode="clip")
-        for k, along in enumerate(weights.astype(lattice.dtype)):
-            values = sum(values[:, a] * along[:, a].reshape(-1, *(1,) * (d - 1 - k)) for a in range(order))
-        return values
+        corners = first.at[-1].multiply(stacked).T
+        values = lax.gather(lattices, corners, axes, (*(order,) * (d - 1), order * stacked), mode="clip")
+        values = values.reshape(-1, *(order,) * d, stacked)
+        for k, along in enumerate(weights.astype(lattices.dtype)):
+            values = sum(values[:, a] * along[:, a].reshape(-1, *(1,) * (d - k)) for a in range(order))
+        return values.T
 
-    return tiles.over_pairs(tiles.every_pair(count), tile, positions, None, lattice, out=positions.shape[1:])
+    walk, shape = tiles.every_pair(count), (stacked, *positions.shape[1:])
+    return tiles.over_pairs(walk, tile, positions, None, lax.collapse(lattices, -2), out=shape)
 
 
 def tile_size(count: int, order: int, d: int) -> int:
     """How many points to spread or read in a step."""
-    return tiles.even_size(count, tiles.scaled(min(8192, 2**19 // order**d)), 8)
+    return min(count, tiles.even_size(count, tiles.scaled(min(8192, 2**19 // order**d)), 8))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _spread(order: int, shape: tuple[int, ...], positions: Array, masses: Array, count: Array) -> Array:
-    def add(tile: Array, lattice: Array) -> Array:
-        return deposit(lattice, *stencils(positions[:, tile], order), masses[tile])
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _spread(place: Place, order: int, shape: tuple[int, ...], points: Any, whole: Any, count: Array) -> Array:
+    n, d = len(jax.tree.leaves(points)[0]), len(shape)
+    size = (
+        tiles.even_size(n, min(2**16, max(n // 16, 2**10)))
+        if d == 3 and platform() == "cpu"
+        else tile_size(n, order, d)
+    )
 
-    return lax.fori_loop(0, count, add, jnp.zeros(shape))
+    def add(piece: Array, lattice: Array) -> Array:
+        rows, index = tiles.piece(points, piece * size, size)
+        first, weights, masses = place(rows, whole)
+        return _deposit(lattice, first, weights, jnp.where((index >= piece * size) & (index < count), masses, 0))
+
+    return lax.fori_loop(0, tiles.ceil_div(count, size), add, jnp.zeros(shape))
 
 
 @_spread.defjvp
-def _spread_jvp(order: int, shape: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def tile(points: tuple[Array, Array], *_: None) -> Array:
-        return _scatter(jnp.zeros(shape), *stencils(points[0], order), points[1])
+def _spread_jvp(place: Place, order: int, shape: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def tile(rows: Any, _: None, whole: Any) -> Array:
+        points, wanted = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), rows)
+        first, weights, masses = place(points, whole)
+        return _scatter(jnp.zeros(shape), first, weights, jnp.where(wanted, masses, 0))
 
-    def by_scatter(*points: Array) -> Array:
-        return tiles.over_pairs(tiles.every_pair(primals[2]), tile, points, None, out=shape, role=tiles.Role.WHOLE)
+    def by_scatter(points: Any, whole: Any) -> Array:
+        wanted = tiles.cut(jnp.arange(n) < count, size, False)
+        rows = jax.tree.map(lambda a: tiles.cut(jnp.moveaxis(a, 0, -1), size), points), wanted
+        walk = tiles.every_pair(tiles.ceil_div(count, size))
+        return tiles.over_pairs(walk, tile, rows, None, whole, out=shape, role=tiles.Role.WHOLE)
 
-    return _spread(order, shape, *primals), jax.jvp(by_scatter, primals[:2], tangents[:2])[1]
+    n, count = len(jax.tree.leaves(primals[0])[0]), primals[2]
+    size = tile_size(n, order, len(shape))
+    return _spread(place, order, shape, *primals), jax.jvp(by_scatter, primals[:2], tangents[:2])[1]
+
+
+def _deposit(lattice: Array, first: Array, weights: Array, masses: Array) -> Array:
+    """Add each point's mass times its stencil to the lattice. Every stencil must lie inside it."""
+    d, count, order = weights.shape
+    if platform() != "cpu" or d == 1:
+        return _scatter(lattice, first, weights, masses)
+
+    # On CPU a loop that touches few bytes a turn compiles to one kernel, three times as fast as a scatter. So in
+    # three dimensions each turn adds one plane of a stencil.
+    planes = order ** (d - 2)
+    if d == 3:  # where the lattice outgrows the cache, unless neighbours take their turns together
+        turns = tree.sort_by(
+            (first[0] * lattice.shape[1] + first[1]).astype(jnp.float32), jnp.arange(count, dtype=jnp.int32)
+        )
+        first, weights, masses = first[:, turns], weights[:, turns], masses[turns]
+    weights = weights * jnp.where(jnp.arange(d)[:, None] == 0, masses, 1)[..., None]
+
+    def add(turn: Array, lattice: Array) -> Array:
+        j, plane = lax.div(turn, np.int32(planes)), lax.rem(turn, np.int32(planes))
+
+        def pick(array: Array, start: tuple[Any, ...], size: int = 1) -> Array:
+            start = tuple(jnp.int32(i) for i in start)
+            return lax.dynamic_slice(
+                array, start, (1,) * (array.ndim - 1) + (size,), allow_negative_indices=False
+            ).ravel()
+
+        corner = [pick(first, (k, j))[0] for k in range(d)]
+        block = pick(weights, (d - 2, j, 0), order)[:, None] * pick(weights, (d - 1, j, 0), order)
+        if d == 3:
+            corner[0], block = corner[0] + plane, (pick(weights, (0, j, plane)) * block)[None]
+        block += lax.dynamic_slice(lattice, corner, block.shape, allow_negative_indices=False)
+        return lax.dynamic_update_slice(lattice, block, corner, allow_negative_indices=False)
+
+    return lax.while_loop(
+        lambda state: state[0] < count * planes, lambda state: (state[0] + 1, add(*state)), (jnp.int32(0), lattice)
+    )[1]
 
 
 def _scatter(lattice: Array, first: Array, weights: Array, masses: Array) -> Array:

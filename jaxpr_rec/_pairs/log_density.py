@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpr_rec._core.checks import Check, status_of
-from jaxpr_rec._core.opaque import in_float64, wide_types
+from jaxpr_rec._core.checks import Check
+from jaxpr_rec._core.opaque import in_float64, is_eager, wide_types
 from jaxpr_rec._core.precise import Precise, pack, packed_type
-from jaxpr_rec._core.pytree import is_concrete, pytree, static
+from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._pairs import direct, ways
 from jaxpr_rec._pairs.mixture import Mixture
@@ -47,8 +47,7 @@ class Result(NamedTuple):
 def log_density(request: Request, queries: Queries) -> Result:
     """Bad input gives NaN: everywhere for a bad mixture, and in its own row for a bad query."""
     m, (n, d) = len(queries.points), request.mixture.samples.shape
-    # Inside the user's jit even a count of concrete values is traced.
-    if m > 0 and not direct.is_small(m, n, d) and is_concrete((request, queries, _count(True))):
+    if m > 0 and not direct.is_small(m, n, d) and is_eager((request, queries)):
         return _stage_by_stage(request, queries)
     return _as_one_program(request, queries)
 
@@ -61,8 +60,8 @@ def tolerance_check(tolerance: Precise, dtype: Any) -> Check:
 
 @jax.jit
 def _as_one_program(request: Request, queries: Queries) -> Result:
-    m, (n, d), bandwidth = len(queries.points), request.mixture.samples.shape, request.mixture.bandwidth
-    shape = (m, len(bandwidth) if bandwidth is not None and bandwidth.ndim == 2 else 1)
+    m, (n, d) = len(queries.points), request.mixture.samples.shape
+    shape = (m, request.mixture.bandwidth_count)
     floats: Any = packed_type(shape, request.dtype)
     out = Result(floats, floats, *(jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int16, bool)))  # type: ignore[arg-type]
     if m == 0:
@@ -76,7 +75,9 @@ def _values(request: Request, queries: Queries) -> Result:
     stages = ways.stages(problem, request.method)
     for stage in stages:
         run = partial(stage.run, problem, progress)
-        progress = run() if len(stages) == 1 else lax.cond(progress.pending.sum() >= stage.least, run, lambda p=progress: p)
+        progress = (
+            run() if len(stages) == 1 else lax.cond(progress.pending.sum() >= stage.least, run, lambda p=progress: p)
+        )
     return _finish(request, queries, progress)
 
 
@@ -106,8 +107,8 @@ def _problem(request: Request, queries: Queries) -> Problem:
 
 def _screen(request: Request, queries: Queries) -> tuple[Array, Array]:
     """Which queries to compute, and the value of the others."""
-    checks = request.mixture.checks(least_rows=1 if queries.skip is None else 2)
-    ok = status_of([*checks, tolerance_check(Precise(request.tolerance), request.dtype)]) == Status.OK
+    tolerance = tolerance_check(Precise(request.tolerance), request.dtype)
+    ok = request.mixture.status(tolerance, least_rows=1 if queries.skip is None else 2) == Status.OK
     finite = jnp.isfinite(queries.points.wide()).all(axis=1)
     # Queries that leave a sample out are samples themselves, so in a good mixture one that is not finite is absent.
     wanted = jnp.ones_like(finite) if queries.skip is None else finite
@@ -117,7 +118,7 @@ def _screen(request: Request, queries: Queries) -> tuple[Array, Array]:
 
 @partial(jax.jit, inline=True)
 def _start(request: Request, queries: Queries) -> Progress:
-    shape = (len(_problem(request, queries).inverse), len(queries.points))
+    shape = (request.mixture.bandwidth_count, len(queries.points))
     pending = jnp.broadcast_to(_screen(request, queries)[0], shape)
     return Progress(pending, jnp.zeros(shape), jnp.zeros(shape, jnp.int16), jnp.zeros(shape, bool))
 
@@ -126,7 +127,9 @@ def _start(request: Request, queries: Queries) -> Progress:
 def _finish(request: Request, queries: Queries, progress: Progress) -> Result:
     computed, otherwise = _screen(request, queries)
     value = jnp.where(computed, progress.log_sum - _problem(request, queries).offset, otherwise)
-    return Result(pack(value.T, request.dtype), pack(progress.log_sum.T, request.dtype), progress.way.T, progress.redone.T)
+    return Result(
+        pack(value.T, request.dtype), pack(progress.log_sum.T, request.dtype), progress.way.T, progress.redone.T
+    )
 
 
 def _surrogate(request: Request, queries: Queries, result: Result) -> Result:

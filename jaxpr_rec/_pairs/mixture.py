@@ -1,14 +1,18 @@
 """The inputs of a Parzen sum as the user gave them, and the checks on them."""
 
+import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxpr_rec._core.checks import Check, as_column, as_samples, finite, positive, require
+from jaxpr_rec._core.checks import Check, as_column, as_samples, finite, positive, require, status_of
+from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, as_precise
-from jaxpr_rec._core.pytree import pytree, static
+from jaxpr_rec._core.pytree import is_concrete, pytree, static
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.windows import Window, as_window
 
@@ -23,32 +27,22 @@ class Mixture:
     factors: Precise | None  # (n,), and so are the next two
     weights: Precise | None
     log_weights: Precise | None
+    data_status: Any  # from the checks that read the data, so that they run once
     window: Window = static()
 
-    def checks(self, least_rows: int = 1) -> list[Check]:
-        weighting = (self.weights, self.log_weights)
-        return [
-            *weight_checks(*weighting, least_rows),
-            rows_check(Status.BAD_SAMPLES, "x", self.samples, *weighting),
-            Check(
-                Status.BAD_BANDWIDTH,
-                "factors must be positive and finite, but row {row} is not. Fix it, or give the row zero weight.",
-                lambda factors, *weighting: positive(factors) | is_absent(*weighting),
-                (self.factors, *weighting),
-            ),
-            Check(
-                Status.BAD_BANDWIDTH,
-                "bandwidth must be positive and finite, but entry {row} is not. It is in the units of x.",
-                positive,
-                (self.bandwidth,),
-            ),
-            Check(
-                Status.BAD_BANDWIDTH,
-                "bandwidth_matrix must be symmetric and positive definite, like the covariance of full-rank data.",
-                _is_positive_definite,
-                (self.matrix,),
-            ),
-        ]
+    @property
+    def is_weighted(self) -> bool:
+        return self.weights is not None or self.log_weights is not None
+
+    @property
+    def bandwidth_count(self) -> int:
+        return len(self.bandwidth) if self.bandwidth is not None and self.bandwidth.ndim == 2 else 1
+
+    def status(self, *more: Check, least_rows: int = 1) -> Array:
+        """What is wrong with the mixture, if anything, or else with `more`. For use inside `in_float64`."""
+        counts = _count_checks(self.weights, self.log_weights, least_rows) if least_rows > 1 else []
+        rest = status_of([*counts, _bandwidth_check("bandwidth", self.bandwidth), *more])
+        return jnp.where(self.data_status == Status.OK, rest, self.data_status)
 
 
 def make_mixture(
@@ -88,14 +82,62 @@ def make_mixture(
         as_column(factors, n, "factors"),
         as_column(weights, n, "weights"),
         as_column(log_weights, n, "log_weights"),
+        np.int32(Status.OK),
         as_window(window, radial, d),
     )
-    require(mixture.checks())
-    return mixture
+    require([*_data_checks(mixture), _bandwidth_check("bandwidth", bandwidth)])
+    data = dataclasses.replace(mixture, bandwidth=None)
+    return mixture if is_concrete(data) else dataclasses.replace(mixture, data_status=_data_status(data))
 
 
-def weight_checks(weights: Precise | None, log_weights: Precise | None, least_rows: int, prefix: str = "") -> list[Check]:
-    too_few = f"must leave at least {least_rows} row(s) with positive weight."
+def require_two_rows(mixture: Mixture) -> None:
+    if len(mixture.samples) < 2:
+        raise ValueError("x must have at least 2 rows to leave one out, but has 1.")
+    require(_count_checks(mixture.weights, mixture.log_weights, least_rows=2))
+
+
+def _data_checks(mixture: Mixture) -> list[Check]:
+    weighting = (mixture.weights, mixture.log_weights)
+    return [
+        *weight_checks(*weighting),
+        rows_check(Status.BAD_SAMPLES, "x", mixture.samples, *weighting),
+        Check(
+            Status.BAD_BANDWIDTH,
+            "factors must be positive and finite, but row {row} is not. Fix it, or give the row zero weight.",
+            lambda factors, *weighting: positive(factors) | is_absent(*weighting),
+            (mixture.factors, *weighting),
+        ),
+        Check(
+            Status.BAD_BANDWIDTH,
+            "bandwidth_matrix must be symmetric and positive definite, like the covariance of full-rank data.",
+            _is_positive_definite,
+            (mixture.matrix,),
+        ),
+    ]
+
+
+@jax.jit
+def _data_status(mixture: Mixture) -> Array:
+    return in_float64(
+        lambda mixture: status_of(_data_checks(mixture)), mixture, out=jax.ShapeDtypeStruct((), jnp.int32)
+    )
+
+
+def with_bandwidths(mixture: Mixture, bandwidths: Any) -> Mixture:
+    """The mixture with a user's list of bandwidths in place of its own."""
+    bandwidths, d = as_precise(bandwidths, "bandwidths"), mixture.samples.shape[1]
+    if 0 in bandwidths.shape or bandwidths.shape[1:] not in ((), (1,), (d,)):
+        raise ValueError(f"bandwidths must have shape (b,) or (b, {d}) with b ≥ 1, but has shape {bandwidths.shape}.")
+    require([_bandwidth_check("bandwidths", bandwidths)])
+    return dataclasses.replace(mixture, bandwidth=bandwidths.reshape(math.prod(bandwidths.shape[:1]), -1), matrix=None)
+
+
+def _bandwidth_check(name: str, bandwidth: Precise | None) -> Check:
+    complaint = name + " must be positive and finite, but entry {row} is not. Give it in the units of x."
+    return Check(Status.BAD_BANDWIDTH, complaint, positive, (bandwidth,))
+
+
+def weight_checks(weights: Precise | None, log_weights: Precise | None, prefix: str = "") -> list[Check]:
     return [
         Check(
             Status.BAD_WEIGHTS,
@@ -109,6 +151,15 @@ def weight_checks(weights: Precise | None, log_weights: Precise | None, least_ro
             lambda log_w: log_w < math.inf,
             (log_weights,),
         ),
+        *_count_checks(weights, log_weights, 1, prefix),
+    ]
+
+
+def _count_checks(
+    weights: Precise | None, log_weights: Precise | None, least_rows: int, prefix: str = ""
+) -> list[Check]:
+    too_few = f"must leave at least {least_rows} row(s) with positive weight."
+    return [
         Check(Status.BAD_WEIGHTS, f"{prefix}weights {too_few}", lambda w: (w > 0).sum() >= least_rows, (weights,)),
         Check(
             Status.BAD_WEIGHTS,

@@ -8,14 +8,13 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpr_rec._core.windows import GAUSSIAN
-from jaxpr_rec._pairs import costs, direct, lattice, pruned, tiles
+from jaxpr_rec._pairs import costs, lattice, pruned, tiles
 from jaxpr_rec._pairs.lattice import Scheme
-from jaxpr_rec._pairs.problem import Parts, Problem, relative
+from jaxpr_rec._pairs.problem import Problem, relative
 
 MOST_PATCHES = 4096
 _SINGLE = {1: Scheme(6, 4.0, 40), 2: Scheme(6, 3.0, 30), 3: Scheme(6, 2.5, 20)}
@@ -84,7 +83,9 @@ def log_sums(problem: Problem, pending: Array) -> tuple[Array, Array, Array]:
         return search.region.any(), search
 
     nothing = jnp.zeros(())
-    start = _Search(pending, jnp.zeros(m), jnp.full(m, -1, jnp.int16), jnp.int16(0), nothing, jnp.zeros(m, bool), nothing)
+    start = _Search(
+        pending, jnp.zeros(m), jnp.full(m, -1, jnp.int16), jnp.int16(0), nothing, jnp.zeros(m, bool), nothing
+    )
     _, search = lax.while_loop(lambda state: state[0], step, (jnp.asarray(True), start))
     return search.log_sum, search.number, pending & ~search.untried
 
@@ -136,7 +137,10 @@ def _next_region(problem: Problem, patch: _Patch, untried: Array) -> tuple[Array
     worth = jnp.minimum(by_pruning, n * costs.exact_pair(problem))
     covers = within(queries, queries, patch.width / 2)
     covered = covers[jnp.argmax(jnp.where(covers, worth, 0).sum(axis=1))]
-    centre = queries.min(axis=1, where=covered, initial=jnp.inf) / 2 + queries.max(axis=1, where=covered, initial=-jnp.inf) / 2
+    centre = (
+        queries.min(axis=1, where=covered, initial=jnp.inf) / 2
+        + queries.max(axis=1, where=covered, initial=-jnp.inf) / 2
+    )
 
     # Parts of a coordinate past the first can move it by half an ulp, which must not take it out of the patch.
     room = patch.width / 2 - (0 if len(problem.queries) == 1 else 2.0**-51 * (jnp.abs(centre) * scale[:, 0]).max())
@@ -152,40 +156,40 @@ def _sums(problem: Problem, patch: _Patch, region: Array, with_errors: bool) -> 
     m, n, d = problem.sizes
     scheme, (order, density, reach) = patch.scheme, patch.scheme
     inverse = lax.stop_gradient(problem.inverse[:, None])
-    corner = lax.stop_gradient(problem.queries[0]).min(axis=1, where=region, initial=jnp.finfo(jnp.float64).max, keepdims=True)
+    corner = lax.stop_gradient(problem.queries[0]).min(
+        axis=1, where=region, initial=jnp.finfo(jnp.float64).max, keepdims=True
+    )
 
-    def arrange(parts: Parts, margin: float, side: int, wanted: Any) -> tuple[tiles.Selection, Array]:
-        positions = relative(parts, corner) * (inverse * density) + margin
-        inside = wanted & ((positions >= 0) & (positions < side - order + 1)).all(axis=0)
-        chosen = tiles.select(inside, lattice.tile_size(len(inside), order, d))
-        return chosen, jnp.where(chosen.in_use, chosen.take(positions), 0)
+    def inside(positions: Array, side: int) -> Array:
+        return ((positions >= 0) & (positions < side - order + 1)).all(axis=0)
 
-    sources, positions = arrange(problem.samples, reach + 0.5, patch.side, True)
-    masses = jnp.where(sources.in_use, sources.take(problem.weights.linear) if problem.is_weighted else 1.0, 0)
-    nodes = lattice.spread(positions, masses, sources.tiles_in_use, order, (patch.side,) * d).astype(problem.dtype)
-    targets, positions = arrange(problem.queries, 0.5, patch.side - 2 * reach, region)
-    region &= targets.restore(targets.order) == jnp.arange(m)
+    def place(rows: Array, whole: tuple[Array, Array | None]) -> tuple[Array, Array, Any]:
+        positions, masses = whole
+        first, weights = lattice.stencils(jnp.clip(positions[:, rows], 0, patch.side - order + 1 - 1e-9), order)
+        return first, weights, 1.0 if masses is None else masses[rows]
 
-    def through(kernels: Array) -> Array:
-        return targets.restore(lattice.read(lattice.convolve(nodes, kernels), positions, targets.tiles_in_use, order))
+    positions = relative(problem.samples, corner) * (inverse * density) + (reach + 0.5)
+    sources = tiles.select(inside(positions, patch.side), 1)
+    whole = positions, problem.weights.linear if problem.is_weighted else None
+    nodes = lattice.spread(place, sources.order.ravel(), whole, sources.count, order, (patch.side,) * d)
+    nodes = nodes.astype(problem.dtype)
+
+    positions = relative(problem.queries, corner) * (inverse * density) + 0.5
+    region &= inside(positions, patch.side - 2 * reach)
+    targets = tiles.select(region, lattice.tile_size(m, order, d))
+    positions = jnp.where(targets.in_use, targets.take(positions), 0)
+
+    def through(*kernels: Array) -> Array:
+        fields = jnp.stack([lattice.convolve(nodes, along_axes) for along_axes in kernels], axis=-1)
+        return targets.restore(lattice.read(fields, positions, targets.tiles_in_use, order))
 
     # The step stays fixed under differentiation, and the bandwidth's slope comes from the kernel.
     kernels = lattice.kernel(scheme, 2, jnp.arange(-reach, reach + 1.0), problem.inverse[:, None] / inverse)
-    sums, own = through(kernels), _own_terms(problem)
     if not with_errors:
-        return jnp.where(region, sums - own, 0), None
+        return jnp.where(region, through(kernels)[0] - problem.left_out, 0), None
     taps, beyond = lattice.error_kernel(scheme)
     eps = float(jnp.finfo(problem.dtype).eps)
     weight = 1e-3 if problem.dtype == jnp.float32 else 1e-8  # any number up to 1 gives a bound
-    upper = through(jnp.abs(kernels) + taps / weight)
+    sums, upper = through(kernels, jnp.abs(kernels) + taps / weight)
     errors = weight * (upper - sums) + 8 * d * eps * upper + 2 * d * beyond * jnp.exp(problem.log_weight)
-    return jnp.where(region, sums - own, 0), errors
-
-
-def _own_terms(problem: Problem) -> Any:
-    """The terms that the queries leave out."""
-    if problem.skip is None:
-        return 0.0
-    own = problem.stored.piece(lambda a: a[problem.skip]).rows
-    distance = direct.difference(problem.queries, [part.T for part in own]) * problem.inverse[:, None]
-    return jnp.where(problem.skip >= 0, problem.weights.linear[problem.skip] * jnp.exp(-sum(distance**2) / 2), 0)
+    return jnp.where(region, sums - problem.left_out, 0), errors

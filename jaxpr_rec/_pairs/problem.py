@@ -1,6 +1,6 @@
 """A Parzen sum in the form that every way of computing it starts from: float64, features first, bad rows replaced.
 
-    value[b, i] = log Σ_j gains[j] exp(log_weights[j]) φ((q_i - x_j) · inverse[b] · sharpness[j]) - offset[b, i]
+value[b, i] = log Σ_j gains[j] exp(log_weights[j]) φ((q_i - x_j) · inverse[b] · sharpness[j]) - offset[b, i]
 """
 
 import dataclasses
@@ -72,7 +72,7 @@ class Problem:
     stored: Samples
     weights: Weights
     sharpness: Array | None  # (n,): 1 / factors
-    skip: Array | None  # (m,): the sample that each query leaves out, or -1
+    skip: Array | None  # (m,): the sample that each query leaves out, which is at the same place, or -1
     inverse: Array  # (b, d): 1 / bandwidth
     log_volume: Array  # (b,): of the window
     log_total: Array  # (m,) or (): of the weights that each query sees
@@ -97,6 +97,13 @@ class Problem:
     def offset(self) -> Array:
         return self.log_volume[..., None] + self.log_total
 
+    @property
+    def left_out(self) -> Any:
+        """The weight of the sample that each query leaves out."""
+        if self.skip is None:
+            return 0.0
+        return jnp.where(self.skip >= 0, self.weights.linear[self.skip] if self.is_weighted else 1.0, 0)
+
     def allowed_error(self, log_sum: Array) -> Array:
         """The error that a way may add to `log_sum`, after setting aside what all ways lose in summing."""
         slope, summing = (0.01, 1e-13) if self.dtype == jnp.float64 else (0.1, 1e-5)
@@ -117,8 +124,11 @@ class Problem:
 def make_problem(mixture: Mixture, queries: Precise, skip: Array | None, tolerance: Array, dtype: Any) -> Problem:
     n, d = mixture.samples.shape
     stored, weights = clean_samples(mixture)
-    is_weighted = mixture.weights is not None or mixture.log_weights is not None
-    log_total = _log_total(weights, skip) if is_weighted else jnp.log(n - (0.0 if skip is None else 1.0 * (skip >= 0)))
+    is_weighted = mixture.is_weighted
+    if is_weighted:
+        log_total = _log_total(weights, skip)
+    else:
+        log_total = jnp.log(n) if skip is None else jnp.where(skip >= 0, jnp.log(n - 1), jnp.log(n))
     log_volume = mixture.window.log_mass(d)
 
     sharpness = None
@@ -168,7 +178,7 @@ def make_problem(mixture: Mixture, queries: Precise, skip: Array | None, toleran
 def clean_samples(mixture: Mixture) -> tuple[Samples, Weights]:
     """The samples and their weights. The heaviest stands in for absent samples that are not finite."""
     given, n = mixture.samples, len(mixture.samples)
-    if mixture.weights is None and mixture.log_weights is None:
+    if not mixture.is_weighted:
         return Samples(given), Weights(jnp.zeros(n), jnp.ones(n))
     weights = as_weights(mixture.weights, mixture.log_weights)
     usable = jnp.isfinite(given.wide()).all(axis=1)
@@ -247,4 +257,6 @@ def _whiten(parts: Parts, units: Array, whitener: Array) -> Parts:
     points = parts[0] / units
     short_whitener, short_points = leading(whitener, axis=1), leading(points, axis=0)
     tail = sum((part / units for part in parts[1:]), points - short_points)
-    return two_sum(times(short_whitener, short_points), times(whitener, tail) + times(whitener - short_whitener, short_points))
+    return two_sum(
+        times(short_whitener, short_points), times(whitener, tail) + times(whitener - short_whitener, short_points)
+    )

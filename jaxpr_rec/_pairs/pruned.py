@@ -98,11 +98,16 @@ def layout(problem: Problem, for_slopes: bool = False) -> Pruned:
     if for_slopes:
         logs = jnp.maximum(logs, 0)
     points = problem.samples[0]
-    sharpness = [None] * len(samples.fans) if problem.sharpness is None else samples.extremes(problem.sharpness, live, False)
-    bounds = samples.extremes(points, live, False), samples.extremes(points, live, True), samples.extremes(logs, live, True)
+    sharpness = (
+        [None] * len(samples.fans) if problem.sharpness is None else samples.extremes(problem.sharpness, live, False)
+    )
+    bounds = (
+        samples.extremes(points, live, False),
+        samples.extremes(points, live, True),
+        samples.extremes(logs, live, True),
+    )
     unroll = min(direct.unroll(d), _LEAF // 2)
-    from jaxpr_rec._pairs.gaussian import T
-    batch = min(tiles.scaled(T("KG", 256) // tiles.ceil_div(d, 2) if for_slopes else T("K", 1024)), 8 * tiles.ceil_div(m, _ROWS))
+    batch = min(tiles.scaled(256 // tiles.ceil_div(d, 2) if for_slopes else 1024), 8 * tiles.ceil_div(m, _ROWS))
     levels = [_Nodes(*nodes) for nodes in zip(*bounds, sharpness)]
     return Pruned(Shape(_ROWS, _LEAF // unroll, unroll, 1), samples, levels, queries.order.ravel()[:m], batch)
 
@@ -124,7 +129,9 @@ def probes(problem: Problem, pending: Array, rows: int, columns: int) -> tuple[S
     """Some pending queries down one axis and some samples along the other, both spread evenly."""
     n = problem.sizes[1]
     which = spread_out(pending, rows)
-    picked = (jnp.arange(min(columns, n)) * 0.6180339887498949 % 1 * n).astype(jnp.int32)  # follows no period in the data
+    picked = (jnp.arange(min(columns, n)) * 0.6180339887498949 % 1 * n).astype(
+        jnp.int32
+    )  # follows no period in the data
     queries = jax.tree.map(lambda a: a[..., which, None], Side(problem.queries, None, problem.skip))  # type: ignore[arg-type]
     points = tuple(part.T[:, None] for part in problem.stored.piece(lambda a: a[picked]).rows)
     sharpness = None if problem.sharpness is None else problem.sharpness[picked]
@@ -148,7 +155,7 @@ def _children(tree: Any, parents: Array) -> Any:
 
 def _bound(window: Window, slack: bool, points: Array, nodes: _Nodes, inverse: Array) -> Array:
     """No log term between these points and the nodes' samples is larger. It is -inf where all terms are zero."""
-    gaps = [tree.gaps(*axis, slack) * scale for *axis, scale in zip(points, nodes.low, nodes.high, inverse)]
+    gaps = [tree.gaps(at, at, *box, slack) * scale for at, *box, scale in zip(points, nodes.low, nodes.high, inverse)]
     gaps = gaps if nodes.sharpness is None else [gap * nodes.sharpness for gap in gaps]
     square = sum(gap * gap for gap in gaps)
     if window.is_log and window.decreasing:
@@ -190,8 +197,12 @@ def _descend(window: Window, slack: bool, batch: int, plan: Any, visit: Visit, c
                     sizes = (1,) * (array.ndim - 1) + array.shape[-1:]
                     return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).ravel()
 
-                rows = (([pick(blocks[0], u, k) for k in range(len(inverse))], pick(blocks[1], u)) for u in range(unroll))
-                return [tiles.larger(_bound(window, slack, point, children, inverse) - floor, -1.0) for point, floor in rows]
+                rows = (
+                    ([pick(blocks[0], u, k) for k in range(len(inverse))], pick(blocks[1], u)) for u in range(unroll)
+                )
+                return [
+                    tiles.larger(_bound(window, slack, point, children, inverse) - floor, -1.0) for point, floor in rows
+                ]
 
             excess = tiles.fold_steps(excesses, jnp.arange(_ROWS // unroll, dtype=jnp.int32), largest=True)
             fan = len(excess)

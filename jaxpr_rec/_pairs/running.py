@@ -35,7 +35,10 @@ def sums(problem: Problem, order: Array) -> tuple[Array, Array]:
     """For one bandwidth: the sums, and bounds on their errors."""
     window = problem.window
     scale = problem.inverse[0] / (1 if window is EXPONENTIAL else window.radius)
-    q, x = (jnp.clip(relative(parts, problem.origin)[0] * scale, -1e200, 1e200) for parts in (problem.queries, problem.samples))
+    q, x = (
+        jnp.clip(relative(parts, problem.origin)[0] * scale, -1e200, 1e200)
+        for parts in (problem.queries, problem.samples)
+    )
     weights = problem.weights.linear
     total = jnp.exp(problem.log_weight)
     if window is EXPONENTIAL:
@@ -45,11 +48,7 @@ def sums(problem: Problem, order: Array) -> tuple[Array, Array]:
         result, in_reach = _compact(window, q, x[order], weights[order])
         # A coordinate's rounding moves each term in reach, and a running sum's rounding moves them all.
         errors = 8 * _EPS * (jnp.abs(q) + 2) * in_reach + 64 * _EPS * _growth(window) * total
-    if problem.skip is not None:
-        u = (q - x[problem.skip]) * (1 if window is EXPONENTIAL else window.radius)
-        own = jnp.exp(window.along_axis(u)) if window.is_log else window.along_axis(u)
-        result -= jnp.where(problem.skip >= 0, weights[problem.skip] * own, 0)
-    return result, lax.stop_gradient(errors)
+    return result - problem.left_out, lax.stop_gradient(errors)
 
 
 def _compact(window: Window, q: Array, x: Array, weights: Array) -> tuple[Array, Array]:
@@ -83,7 +82,9 @@ def _of_query(window: Window, a: Array, sign: int) -> list[Array | float]:
     if window.polynomial is None:
         return [0.0, *_of_sample(window, a)]
     polynomial = np.polynomial.Polynomial(window.polynomial)
-    return [horner(polynomial.deriv(k).coef, sign * a) * (-sign) ** k / math.factorial(k) for k in range(len(polynomial))]
+    return [
+        horner(polynomial.deriv(k).coef, sign * a) * (-sign) ** k / math.factorial(k) for k in range(len(polynomial))
+    ]
 
 
 def _growth(window: Window) -> float:

@@ -105,7 +105,9 @@ def tile_shape(m: int, n: int, *, rows: int, unroll: int, pairs: int, steps: int
     rows = ceil_div(even_size(m, rows), 16) * 16
     unroll = max(1, min(unroll, n // 64, m * n // 2**15))
     # A loop of one step would be inlined, and fused into the slow reduction that follows it.
-    lanes = even_size(ceil_div(n, min(2, steps) * unroll), max(1, pairs // (rows * unroll)), min(8, max(1, pairs // (rows * unroll))))
+    lanes = even_size(
+        ceil_div(n, min(2, steps) * unroll), max(1, pairs // (rows * unroll)), min(8, max(1, pairs // (rows * unroll)))
+    )
     # Few steps keep float32 sums short. Tiles are added up in float64.
     steps = even_size(ceil_div(n, unroll * lanes), steps)
     return Shape(rows, steps, unroll, lanes)
@@ -128,6 +130,13 @@ def cut(array: Array, size: int, fill: Any = None) -> Array:
     padding = (*array.shape[:-1], -array.shape[-1] % size)
     filler = jnp.broadcast_to(lax.stop_gradient(array[..., :1]) if fill is None else fill, padding).astype(array.dtype)
     return jnp.concatenate([array, filler], axis=-1).reshape(*array.shape[:-1], -1, size)
+
+
+def piece(rows: Any, first: Array, size: int) -> tuple[Any, Array]:
+    """`size` rows of each array, read in place, and their indices. A last piece starts early, before `first`."""
+    start = jnp.minimum(first, len(jax.tree.leaves(rows)[0]) - size)
+    picked = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, allow_negative_indices=False), rows)
+    return picked, start + jnp.arange(size, dtype=start.dtype)
 
 
 def every_pair(row_tiles: Any, column_tiles: int = 1) -> Walk:
@@ -202,7 +211,9 @@ def fold(term: Callable[[Any, Any], Array], rows: Any, columns: Any, shape: Shap
 
     def terms(block: Any) -> list[Array]:
         def column(u: int) -> Any:
-            return jax.tree.map(lambda a: jnp.expand_dims(a[..., u * shape.lanes : (u + 1) * shape.lanes], along), block)
+            return jax.tree.map(
+                lambda a: jnp.expand_dims(a[..., u * shape.lanes : (u + 1) * shape.lanes], along), block
+            )
 
         return [term(rows, column(u)) for u in range(shape.unroll)]
 
@@ -249,6 +260,8 @@ def _merge(total: Array, result: Array, at: Array | None, largest: bool) -> Arra
     if at is None:
         return total + result
     if at.ndim:
-        return total.at[..., at, :].max(result, mode="drop") if largest else total.at[..., at, :].add(result, mode="drop")
+        return (
+            total.at[..., at, :].max(result, mode="drop") if largest else total.at[..., at, :].add(result, mode="drop")
+        )
     merged = (larger if largest else jnp.add)(result, _tile_of(total, at))
     return lax.dynamic_update_index_in_dim(total, merged, at, total.ndim - 2, allow_negative_indices=False)

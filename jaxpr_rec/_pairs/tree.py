@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpr_rec._pairs.tiles import ceil_div
+from jaxpr_rec._pairs.tiles import ceil_div, larger
 
 
 class Tree(NamedTuple):
@@ -29,13 +29,13 @@ class Tree(NamedTuple):
         return levels[::-1]
 
 
-def build(points: Array, leaf: int, fans: tuple[int, ...] | None = None) -> Tree:
+def build(points: Array, leaf: int) -> Tree:
     """Sort (d, n) points, measured from their middle in units that are alike on all axes, into leaves of `leaf`.
 
     Each level cuts every node into equal counts along its longest side, so outliers cannot unbalance the tree.
     """
     d, n = points.shape
-    fans = fans or fan_outs(ceil_div(n, leaf), d)
+    fans = _fan_outs(ceil_div(n, leaf), d)
     points = lax.stop_gradient(points)
     order = jnp.minimum(jnp.arange(math.prod(fans) * leaf, dtype=jnp.int32), n)[None]
     for fan in fans if d > 1 else (math.prod(fans),):
@@ -45,11 +45,11 @@ def build(points: Array, leaf: int, fans: tuple[int, ...] | None = None) -> Tree
         # Measured from the node's corner, float32 resolves a small node that is far away.
         keys = jnp.take_along_axis(members - jnp.clip(0, low, high), longest, axis=0)[0]
         keys = jnp.where(order < n, jnp.clip(keys, -1e38, 1e38), jnp.inf)
-        order = _sort_by(keys.astype(jnp.float32), order).reshape(len(order) * fan, -1)
+        order = sort_by(keys.astype(jnp.float32), order).reshape(len(order) * fan, -1)
     return Tree(order, fans)
 
 
-def fan_outs(leaves: int, d: int) -> tuple[int, ...]:
+def _fan_outs(leaves: int, d: int) -> tuple[int, ...]:
     """Children per level that give room for so many leaves. Few levels sort fast, and many keep boxes square."""
     widest = {1: 32, 2: 16, 3: 8}.get(d, 4)
     rounds = d if d <= 3 else 1  # so that each axis is cut equally often
@@ -61,15 +61,15 @@ def fan_outs(leaves: int, d: int) -> tuple[int, ...]:
     return tuple(fan for fan in fans if fan > 1) or (1,)
 
 
-def gaps(points: Array, low: Array, high: Array, slack: bool) -> Array:
-    """Distances from points to boxes along an axis. With `slack`, both were rounded to float64 and may be nearer."""
-    below, above = low - points, points - high
-    gap = jnp.where(below > above, below, above)
-    gap = gap - 2.0**-51 * (jnp.abs(points) + jnp.minimum(jnp.abs(gap), 1e300)) if slack else gap
-    return jnp.where(gap > 0, gap, 0)
+def gaps(low: Array, high: Array, other_low: Array, other_high: Array, slack: bool) -> Array:
+    """Distances between intervals. With `slack`, their ends were rounded to float64 and they may be nearer."""
+    gap = larger(other_low - high, low - other_high)
+    if slack:
+        gap = gap * (1 - 2.0**-51) - 2.0**-51 * (jnp.abs(low) + jnp.abs(high))
+    return larger(gap, 0)
 
 
-def _sort_by(keys: Array, values: Array) -> Array:
+def sort_by(keys: Array, values: Array) -> Array:
     """Sort int32 values along the last axis by float32 keys, as single integers: XLA does that four times faster."""
     bits = lax.bitcast_convert_type(keys, jnp.int32)
     ordered = jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -65,8 +66,10 @@ def stages(problem: Problem, method: str) -> list[Stage]:
         # Patches and running sums start afresh for each bandwidth, while one sorting serves them all.
         found = [s for s in found if s.least <= m * (len(problem.inverse) if s.run is _by_pruning else 1)]
     if problem.window is GAUSSIAN:
-        found.append(Stage(_by_gaussian))
-    return [*found, Stage(_by_direct)]
+        found += [Stage(run, _least_for_tall_tiles(problem)) for run in (_by_gaussian, _by_shifted_gaussian)]
+    # Patches and running sums leave very few queries, and a tall tile would be nearly empty.
+    leaves_few = any(stage.run in (_by_patches, _by_running_sums) for stage in found)
+    return [*found, Stage(_by_short_tiles if leaves_few else _by_direct)]
 
 
 def differentiable(problem: Problem, method: str, pending: Array, log_sum: Array, way: Array) -> Array:
@@ -109,7 +112,7 @@ def differentiable(problem: Problem, method: str, pending: Array, log_sum: Array
         add(by_direct, pending & (way == Way.PRUNED), lambda: pruned.layout(problem, for_slopes=True))
     if _by_gaussian in used:
         add(by_gaussian, pending)
-    add(by_direct, pending, lambda: direct.dense(problem, for_slopes=True))
+    add(by_direct, pending, lambda: direct.dense(problem, True, 16 if _by_short_tiles in used else 128))
     return total
 
 
@@ -138,7 +141,9 @@ def _by_running_sums(problem: Problem, progress: Progress) -> Progress:
     def step(problem: Problem, progress: Progress) -> Progress:
         sums, errors = running.sums(problem, order)
         log_sum = jnp.log(sums)
-        return progress.settle(log_sum, Way.RUNNING, (sums > 0) & (errors <= (sums - errors) * problem.allowed_error(log_sum)))
+        return progress.settle(
+            log_sum, Way.RUNNING, (sums > 0) & (errors <= (sums - errors) * problem.allowed_error(log_sum))
+        )
 
     return _for_each(problem, progress, step)
 
@@ -158,9 +163,8 @@ def _by_pruning(problem: Problem, progress: Progress) -> Progress:
 
 
 def _by_gaussian(problem: Problem, progress: Progress) -> Progress:
-    def alone(problem: Problem, progress: Progress) -> Progress:
-        log_sum, good, tried = gaussian.log_sums(problem, progress.pending)
-        return progress.settle(log_sum, Way.GAUSSIAN, good, tried)
+    def one_at_a_time() -> Progress:
+        return _for_each(problem, progress, partial(_gaussian_step, gaussian.log_sums))
 
     def together() -> Progress:
         log_sum, good = gaussian.shared_log_sums(problem, progress.pending.any(axis=0))
@@ -168,19 +172,41 @@ def _by_gaussian(problem: Problem, progress: Progress) -> Progress:
 
     count, d = len(problem.inverse), problem.sizes[2]
     if count < 3:
-        return _for_each(problem, progress, alone)
+        return one_at_a_time()
     # Sharing computes every bandwidth for each query that needs one, and a second pass for the nearest sample.
     shared = progress.pending.any(axis=0).sum() * (0.1 * count + 2.5 * costs.exact_pair(problem))
     is_cheaper = shared < progress.pending.sum() * costs.exact_pair(problem) * (1 if d < 3 else 1.5)
-    return lax.cond(gaussian.are_proportional(problem) & is_cheaper, together, lambda: _for_each(problem, progress, alone))
+    return lax.cond(gaussian.are_proportional(problem) & is_cheaper, together, one_at_a_time)
 
 
-def _by_direct(problem: Problem, progress: Progress) -> Progress:
+def _by_shifted_gaussian(problem: Problem, progress: Progress) -> Progress:
+    step = partial(_gaussian_step, gaussian.shifted_log_sums)
+    return _for_each(problem, progress, step, progress.pending.sum(axis=1) >= _least_for_tall_tiles(problem))
+
+
+def _gaussian_step(log_sums: Any, problem: Problem, progress: Progress) -> Progress:
+    log_sum, good, tried = log_sums(
+        problem, progress.pending & (progress.pending.sum() >= _least_for_tall_tiles(problem))
+    )
+    return progress.settle(log_sum, Way.GAUSSIAN, good, tried)
+
+
+def _least_for_tall_tiles(problem: Problem) -> float:
+    """With fewer queries the Gaussian way's tiles are so empty that the direct way is faster."""
+    return min(problem.sizes[0], 1024) / 8
+
+
+def _by_direct(problem: Problem, progress: Progress, rows: int = 128) -> Progress:
     def step(problem: Problem, progress: Progress) -> Progress:
-        return progress.settle(direct.log_sums(problem, progress.pending, direct.dense(problem)), Way.DIRECT)
+        return progress.settle(direct.log_sums(problem, progress.pending, direct.dense(problem, rows=rows)), Way.DIRECT)
 
     return _for_each(problem, progress, step)
 
 
+_by_short_tiles = partial(_by_direct, rows=16)
+
+
 def _by_reading_once(problem: Problem, progress: Progress) -> Progress:
-    return _for_each(problem, progress, lambda one, so_far: so_far.settle(direct.few_log_sums(one, so_far.pending), Way.DIRECT))
+    return _for_each(
+        problem, progress, lambda one, so_far: so_far.settle(direct.few_log_sums(one, so_far.pending), Way.DIRECT)
+    )

@@ -1,0 +1,225 @@
+"""A density on a regular grid."""
+
+import math
+import warnings
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpr_rec._core.checks import Check, finite, require, require_room, status_of
+from jaxpr_rec._core.opaque import in_float64
+from jaxpr_rec._core.precise import Precise, as_precise, float_type, pack, packed_type
+from jaxpr_rec._core.pytree import describe, is_concrete, pytree, static
+from jaxpr_rec._core.report import Status
+from jaxpr_rec._core.windows import GAUSSIAN
+from jaxpr_rec._pairs import gridding
+from jaxpr_rec._pairs.evaluate import make_request
+from jaxpr_rec._pairs.log_density import Queries, log_density
+from jaxpr_rec._pairs.mixture import Mixture, with_bandwidths
+from jaxpr_rec._pairs.problem import clean_samples
+from jaxpr_rec._pairs.tiles import larger, smaller
+
+
+@pytree
+class Grid:
+    """Density values on a regular grid, made by `Parzen.grid`. `pdf[i, j]` is at `(axes[0][i], axes[1][j])`."""
+
+    _axes: tuple[Precise, ...]
+    pdf: Array
+    _cell: Array  # the volume of one
+    _is_whole: bool = static()  # whether the limits are the default ones, which leave out no mass to speak of
+
+    @property
+    def axes(self) -> tuple[Any, ...]:
+        """The nodes along each axis, with all their digits."""
+        return tuple(axis.read() for axis in self._axes)
+
+    def level(self, mass: Any) -> Array:
+        """The density level above which lies the probability `mass`: the contour of a highest-density region.
+
+        `mass` may be an array. Its axes come last, after the axis of bandwidths if there is one.
+        """
+        mass = as_precise(mass, "mass")
+        require([Check(Status.BAD_QUERIES, "mass must be between 0 and 1, but entry {row} is not.", _is_mass, (mass,))])
+        levels, held = _levels(self, jnp.asarray(mass.read(), self.pdf.dtype))
+        if is_concrete((levels, held)):
+            least, most = float(held.min()), float(held.max())
+            if most > 1.05 or (self._is_whole and least < 0.95):
+                worst = most if most > 1.05 else least
+                warnings.warn(
+                    f"The grid's mass is {worst:.3g}: it is too coarse for its levels. Use more nodes.", stacklevel=2
+                )
+            if np.isnan(levels).any() and np.isfinite(held).all():
+                raise ValueError(f"mass is more than the {least:.4g} that the grid holds. Use wider limits.")
+        return levels
+
+    def __repr__(self) -> str:
+        return f"Grid(pdf={describe(self.pdf)})"
+
+
+def make_grid(mixture: Mixture, size: Any, limits: Any, bandwidths: Any) -> Grid:
+    d = mixture.samples.shape[1]
+    sizes = _as_sizes(size, d)
+    if bandwidths is not None:
+        mixture = with_bandwidths(mixture, bandwidths)
+    shape = (*(() if bandwidths is None else (mixture.bandwidth_count,)), *sizes)
+    what = f"A grid of {' × '.join(map(str, shape))} nodes"
+    by_lattice = mixture.window is GAUSSIAN and mixture.matrix is None and mixture.factors is None
+    require_room(what, math.prod(shape) * (24 if by_lattice else 200), "Use fewer nodes.")
+    if d > 3:
+        raise ValueError(f"grid works for up to 3 features, and this density has {d}. Call pdf at the points you need.")
+    ends = _default_limits(mixture) if limits is None else _as_limits(limits, d)
+    if by_lattice:
+        plan = gridding.plan(len(mixture.samples), sizes, None, None)
+        if is_concrete((ends, mixture.bandwidth)):
+            spacing = np.diff(np.asarray(ends.read(), float))[:, 0] / (np.array(sizes) - 1)
+            plan = gridding.plan(
+                len(mixture.samples),
+                sizes,
+                spacing,
+                np.atleast_2d(np.asarray(mixture.bandwidth.read(), float)) * np.ones(d),
+            )  # type: ignore[union-attr]
+        require_room(what, plan.bytes(sizes), "Use fewer nodes.")
+        pdf = _by_lattice(mixture, ends, sizes, plan, shape)
+    else:
+        found = log_density(make_request(mixture, "auto", None), Queries(_nodes(ends, sizes)))
+        pdf = jnp.exp(found.value.value.T).reshape(shape)
+    axes, cell = _describe(ends, sizes)
+    return Grid(axes, pdf, cell, limits is None)
+
+
+def _as_sizes(size: Any, d: int) -> tuple[int, ...]:
+    sizes = np.asarray(size)
+    if sizes.dtype.kind not in "iu" or sizes.shape not in ((), (d,)) or (sizes < 2).any():
+        raise ValueError(f"size must be a whole number from 2 up, or one for each of the {d} axes, not {size!r}.")
+    return tuple(np.broadcast_to(sizes, d).tolist())
+
+
+def _as_limits(limits: Any, d: int) -> Precise:
+    limits = as_precise(limits, "limits")
+    if limits.shape not in ((2,), (d, 2)):
+        raise ValueError(
+            f"limits must be (low, high), or one such row for each of the {d} axes, but has shape {limits.shape}."
+        )
+    ends = limits.reshape(-1, 2)[np.arange(d) if limits.ndim == 2 else np.zeros(d, int)]
+    require([_limits_check(ends)])
+    return ends
+
+
+def _limits_check(ends: Precise) -> Check:
+    complaint = "limits must be finite with low < high, but those of axis {row} are not."
+    return Check(Status.BAD_LIMITS, complaint, lambda e: finite(e) & (e[:, :1] < e[:, 1:]), (ends,))
+
+
+def _is_mass(mass: Any) -> Any:
+    return (mass >= 0) & (mass <= 1)
+
+
+@jax.jit
+def _default_limits(mixture: Mixture) -> Precise:
+    dtype, window, (n, d) = float_type(), mixture.window, mixture.samples.shape
+    reach = min(window.radius, (4 if window is GAUSSIAN else 7) * window.deviation(d))
+    if reach == math.inf:
+        raise ValueError("This window has no finite variance, so its grid has no default limits. Give limits.")
+
+    def limits(mixture: Mixture) -> Precise:
+        samples, weights = clean_samples(mixture)
+        live = weights.live[:, None] if mixture.is_weighted else None
+        if mixture.matrix is not None:  # a product window's corner is this far along an axis
+            margin = reach * jnp.sqrt(mixture.matrix.wide().diagonal() * (1 if window.is_round else d))
+        else:
+            margin = reach * jnp.atleast_2d(mixture.bandwidth.wide()).max(axis=0)  # type: ignore[union-attr]
+        if mixture.factors is not None:
+            margin *= mixture.factors.wide()[:, None].max(where=live, initial=0)
+        # Runs of rows are folded elementwise first: XLA would make a float64 copy of them all to reduce it.
+        size = -(-n // 16)
+        runs = [
+            jax.tree.map(lambda a, at=min(at, n - size): a[at : at + size], (samples.given, live))
+            for at in range(0, n, size)
+        ]
+        low, high = (
+            pick(
+                reduce(fold, (run.wide() if live is None else jnp.where(live, run.wide(), none) for run, live in runs)),
+                axis=0,
+            )
+            for pick, fold, none in ((jnp.min, smaller, jnp.inf), (jnp.max, larger, -jnp.inf))
+        )
+        return pack(jnp.stack([low - margin, high + margin], axis=1), dtype)
+
+    return in_float64(limits, mixture, out=packed_type((d, 2), dtype))
+
+
+def _layout(ends: Precise, sizes: tuple[int, ...]) -> tuple[Array, Array, list[Array]]:
+    """The first node, the spacing, and the nodes along each axis. Bad limits make them NaN."""
+    low, high = (ends.wide() * jnp.where(status_of([_limits_check(ends)]) == Status.OK, 1, jnp.nan)).T
+    spacing = (high - low) / (np.array(sizes) - 1)
+    return low, spacing, [(low[k] + spacing[k] * jnp.arange(size)).at[-1].set(high[k]) for k, size in enumerate(sizes)]
+
+
+@partial(jax.jit, static_argnums=1)
+def _describe(ends: Precise, sizes: tuple[int, ...]) -> tuple[tuple[Precise, ...], Array]:
+    dtype = float_type()
+
+    def axes_and_cell(ends: Precise) -> tuple[tuple[Precise, ...], Array]:
+        _, spacing, axes = _layout(ends, sizes)
+        return tuple(pack(axis, dtype) for axis in axes), spacing.prod().astype(dtype)
+
+    return in_float64(axes_and_cell, ends)
+
+
+@partial(jax.jit, static_argnums=1)
+def _nodes(ends: Precise, sizes: tuple[int, ...]) -> Precise:
+    dtype = float_type()
+
+    def nodes(ends: Precise) -> Precise:
+        return pack(jnp.stack(jnp.meshgrid(*_layout(ends, sizes)[2], indexing="ij"), -1).reshape(-1, len(sizes)), dtype)
+
+    return in_float64(nodes, ends)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _by_lattice(
+    mixture: Mixture, ends: Precise, sizes: tuple[int, ...], plan: gridding.Plan, shape: tuple[int, ...]
+) -> Array:
+    dtype, (n, d) = float_type(), mixture.samples.shape
+
+    def pdf(inputs: tuple[Mixture, Precise]) -> Array:
+        mixture, ends = inputs
+        low, spacing, _ = _layout(ends, sizes)
+        samples, weights = clean_samples(mixture)
+        bandwidths = jnp.atleast_2d(mixture.bandwidth.wide()) * jnp.ones(d)  # type: ignore[union-attr]
+        masses = weights.linear if mixture.is_weighted else None
+        sums = gridding.sums(samples, masses, low, spacing, bandwidths, sizes, plan)
+        volumes = (n if masses is None else masses.sum()) * math.exp(GAUSSIAN.log_mass(d)) * bandwidths.prod(axis=1)
+        ok = mixture.status(_limits_check(ends)) == Status.OK
+        return (sums * (jnp.where(ok, 1, jnp.nan) / volumes).reshape(-1, *(1,) * d)).reshape(shape).astype(dtype)
+
+    return in_float64(pdf, (mixture, ends), out=jax.ShapeDtypeStruct(shape, dtype))
+
+
+@jax.jit
+def _levels(grid: Grid, mass: Array) -> tuple[Array, Array]:
+    """The levels, NaN for a mass that the grid does not hold, and the mass that it does."""
+    batch = grid.pdf.shape[: grid.pdf.ndim - len(grid._axes)]
+
+    def of_one(pdf: Array, cell: Array, mass: Array) -> tuple[Array, Array]:
+        descending = -lax.sort(-pdf.astype(jnp.float64), is_stable=False)
+        enclosed = jnp.cumsum(descending)
+        held = enclosed[-1] * cell
+        wanted = mass * (enclosed[-1] if grid._is_whole else 1 / cell)
+        # A node's mass lies half above its own level and half below.
+        level = jnp.interp(wanted / enclosed[-1], (enclosed - descending / 2) / enclosed[-1], descending)
+        level *= jnp.where(_is_mass(mass) & (wanted <= enclosed[-1] * (1 + 1e-4)), 1, jnp.nan)
+        return level.astype(pdf.dtype), held.astype(pdf.dtype)
+
+    inputs = (
+        grid.pdf.reshape(math.prod(batch), -1),
+        jnp.broadcast_to(grid._cell.reshape(*grid._cell.shape, *(1,) * (len(batch) - grid._cell.ndim)), batch).ravel(),
+        mass,
+    )
+    levels, held = in_float64(lambda inputs: jax.vmap(of_one, (0, 0, None))(*inputs), inputs)
+    return levels.reshape((*batch, *mass.shape)), held
