@@ -61,6 +61,6 @@ def loo_logpdf(x, bandwidth=1.0, rows=None, **options):
 
 
 def assert_within_bound(actual, expected, absolute=1e-4, relative=1e-5):
-    """The accuracy contract: |actual - expected| ≤ 1e-4 + 1e-5 |expected| everywhere, and -inf only where it is right."""
+    """The accuracy contract: |actual - expected| ≤ 1e-4 + 1e-5 |expected| everywhere."""
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(np.asarray(actual, float), expected, atol=absolute, rtol=relative, equal_nan=False)

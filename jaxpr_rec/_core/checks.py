@@ -105,5 +105,5 @@ def as_column(values: Any, n: int, name: str) -> Precise | None:
 def _inspect(value: Precise) -> Any:
     """The values where they are cheapest to test: NumPy for what is in host memory already."""
     array = value.read()
-    on_host = isinstance(array, jax.Array) and [device.platform for device in array.sharding.device_set] == ["cpu"]
-    return np.asarray(array) if on_host else array
+    devices: Any = array.sharding.device_set if isinstance(array, jax.Array) else ()
+    return np.asarray(array) if [device.platform for device in devices] == ["cpu"] else array

@@ -24,7 +24,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxpr_rec._core.pytree import is_concrete
+from jaxpr_rec._core.pytree import is_concrete, rebuilder
 
 _platform: ContextVar[str] = ContextVar("platform")
 
@@ -105,23 +105,23 @@ def in_float64(
     if out is None:
         with wide_types():
             out = jax.eval_shape(function, *arguments)
-    leaves, structure = jax.tree.flatten(arguments)
-    out_types, out_structure = jax.tree.flatten(out)
+    leaves, rebuild = jax.tree.leaves(arguments), rebuilder(arguments)
+    out_types, rebuild_out = jax.tree.leaves(out), rebuilder(out)
     n_whole = len(jax.tree.leaves(whole))
 
     def flat_surrogate(leaves: Sequence[Array], results: Sequence[Array]) -> list[Array]:
         assert surrogate is not None
-        return jax.tree.leaves(surrogate(*structure.unflatten(leaves), out_structure.unflatten(results)))
+        return jax.tree.leaves(surrogate(*rebuild(leaves), rebuild_out(results)))
 
     call = Call(
-        lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))),
+        lambda *leaves: jax.tree.leaves(function(*rebuild(leaves))),
         (Role.WHOLE,) * n_whole + (Role.ROWS,) * (len(leaves) - n_whole),
         (Role.WHOLE if rows is None else Role.ROWS,) * len(out_types),
         tuple(out_types),
         surrogate=surrogate and flat_surrogate,
         lanes=lanes,
     )
-    return out_structure.unflatten(call(*map(jnp.asarray, leaves)))
+    return rebuild_out(call(*map(jnp.asarray, leaves)))
 
 
 def _run(*arguments: Array, call: Call) -> Sequence[Array]:

@@ -151,7 +151,7 @@ def _as_array(x: Any, name: str) -> Any:
         return jnp.asarray(x)
     try:
         if isinstance(x, np.ma.MaskedArray):
-            return x.astype(np.result_type(x.dtype, np.float32)).filled(np.nan) if np.ma.is_masked(x) else x.data
+            return np.where(x.mask, np.longdouble(np.nan), x.data) if np.ma.is_masked(x) else x.data
         if hasattr(x, "iloc") and x.ndim == 2 and len(set(x.dtypes)) > 1:
             # A data frame would merge int64 and float columns into float64, and round the integers.
             columns = [_as_array(x.iloc[:, k], name) for k in range(x.shape[1])]

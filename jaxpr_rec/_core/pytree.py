@@ -1,6 +1,8 @@
 """Immutable dataclasses that are pytrees."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -18,13 +20,18 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree, with a repr that names arrays by type and shape."""
     if "__repr__" not in vars(cls):
-        cls.__repr__ = _short_repr  # type: ignore[method-assign, assignment]
+        cls.__repr__ = _short_repr  # type: ignore[method-assign]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
 
 
 def is_concrete(tree: Any) -> bool:
     """Whether the values can be read now, because no transformation is tracing them."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def rebuilder(tree: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function from new leaves to a tree like this one, which holds on to none of its leaves."""
+    return functools.partial(jax.tree.unflatten, jax.tree.structure(tree))
 
 
 def describe(value: Any) -> str:

@@ -153,7 +153,7 @@ def _parabola_power(name: str, k: int) -> Window:
         lambda p: math.lgamma((p + 1) / 2) + math.lgamma(k + 1) - math.lgamma((p + 3) / 2 + k) - math.log(2),
         radius=1.0,
         of_square=True,
-        polynomial=tuple((np.polynomial.Polynomial([1, 0, -1]) ** k).coef.tolist()),
+        polynomial=tuple(map(float, (np.polynomial.Polynomial([1, 0, -1]) ** k).coef)),
     )
 
 

@@ -23,9 +23,9 @@ class Side(NamedTuple):
     """The queries or the samples of a tile."""
 
     points: Parts
-    level: Array  # a sample's log-weight, or a query's shift
-    index: Array | None  # of a sample, or of the sample that a query leaves out
-    gain: Array | None = None
+    level: Any  # a sample's log-weight, or a query's shift
+    key: Any  # a sample's index, or that of the sample that a query leaves out
+    gain: Any = None
     sharpness: Array | None = None
 
 
@@ -190,7 +190,8 @@ def window_at(window: Window, rows: Side, columns: Side, inverse: Array) -> tupl
 
     axes = (rows.points, columns.points, inverse)
     groups, first = divmod(d - 1, _AXES_AT_ONCE)
-    total, exponent = over_axes(*jax.tree.map(lambda a: a[: first + 1], axes)), None
+    total = over_axes(*jax.tree.map(lambda a: a[: first + 1], axes))
+    exponent: Any = None
     if groups:
         rescale = not is_sum and d > _SAFE_PRODUCT
 
@@ -222,7 +223,7 @@ def _arrange(problem: Problem, pending: Array, layout: Any) -> tuple[Selection, 
     m, n, _ = problem.sizes
     chosen = layout.rows(pending)
     index = None if problem.skip is None else jnp.arange(n, dtype=jnp.int32)
-    columns = jax.tree.map(layout.columns, Side(problem.samples, None, index, None, problem.sharpness))  # type: ignore[arg-type]
+    columns = jax.tree.map(layout.columns, Side(problem.samples, None, index, None, problem.sharpness))
     columns = columns._replace(level=layout.columns(problem.weights.live_logs, -jnp.inf))
     return chosen, chosen.take(Side(problem.queries, jnp.zeros(m), problem.skip)), columns
 
@@ -260,4 +261,4 @@ def _tempering(shift: Array) -> Array:
 
 
 def _without_own(term: Array, rows: Side, columns: Side, nothing: float) -> Array:
-    return term if rows.index is None else jnp.where(rows.index == columns.index, nothing, term)
+    return term if rows.key is None else jnp.where(rows.key == columns.key, nothing, term)

@@ -15,7 +15,7 @@ from jaxpr_rec._pairs.tiles import larger
 LOG2_E = 1 / math.log(2)
 
 # The quartic with p(0) = 1 that has the least relative error to 2^f on [-1/2, 1/2]: 2.9e-6.
-_QUARTIC = np.float32([1.0, 0.693124193, 0.240240986, 0.0559064247, 0.00958285304])
+_QUARTIC = np.array([1.0, 0.693124193, 0.240240986, 0.0559064247, 0.00958285304], np.float32)
 _TO_INTEGER = 1.5 * 2**23  # adding it leaves a whole number in the last bits of a float32
 
 

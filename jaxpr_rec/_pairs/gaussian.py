@@ -35,7 +35,7 @@ class _Side(NamedTuple):
 
     points: Array  # (d, parts, size) coordinates for differences, or features for a product
     level: Any  # in log2: a sample's weight or a query's shift, unless the features hold it
-    index: Array | None  # of a sample, or of the sample that a query leaves out
+    key: Any  # a sample's index, or that of the sample that a query leaves out
     scale: Array | None = None  # a sample's 1 / factor², for differences
 
 
@@ -73,7 +73,7 @@ def shared_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array]:
 
     Distances are computed once for all bandwidths. Terms are taken relative to the nearest sample's.
     """
-    m, n, d = problem.sizes
+    m, n, _ = problem.sizes
     count = len(problem.inverse)
     widest = problem.inverse[jnp.argmin(problem.inverse[:, 0])]
     rates = ((problem.inverse / widest) ** 2).mean(axis=1)
@@ -147,8 +147,8 @@ def _reduce(
 
         def terms(block: _Side) -> list[Array]:
             exponents = _by_product(rows.points, block.points).reshape(shape.unroll, shape.lanes, -1)
-            index = [None] * shape.unroll if block.index is None else block.index.reshape(shape.unroll, -1, 1)
-            return [finish(_without_own(exponents[u], rows.index, index[u])) for u in range(shape.unroll)]
+            index = [None] * shape.unroll if block.key is None else block.key.reshape(shape.unroll, -1, 1)
+            return [finish(_without_own(exponents[u], rows.key, index[u])) for u in range(shape.unroll)]
 
         total = tiles.fold_steps(terms, tiles.in_steps(columns, shape), largest)
         return total.max(axis=0) if largest else total.sum(axis=0)
@@ -216,7 +216,7 @@ def _by_differences(rows: _Side, columns: _Side) -> Array:
     if columns.scale is not None:
         squares = [columns.scale * sum(squares[1:], squares[0])]
     exponent = functools.reduce(jnp.subtract, squares, columns.level)
-    return _without_own(exponent if rows.level is None else exponent - rows.level, rows.index, columns.index)
+    return _without_own(exponent if rows.level is None else exponent - rows.level, rows.key, columns.key)
 
 
 def _by_product(rows: Array, columns: Array) -> Array:
@@ -238,7 +238,7 @@ def _exponents(rows: _Side, columns: _Side) -> Array:
     """A whole tile, as (samples, queries)."""
     across = jax.tree.map(lambda a: a[..., None], columns)
     if columns.level is None:
-        return _without_own(_by_product(rows.points, columns.points), rows.index, across.index)
+        return _without_own(_by_product(rows.points, columns.points), rows.key, across.key)
     return _by_differences(rows, across)
 
 

@@ -106,7 +106,7 @@ def read(lattices: Array, positions: Array, count: Array, order: int) -> Array:
         first, weights = stencils(positions, order)
         axes = lax.GatherDimensionNumbers(tuple(range(1, d + 1)), (), tuple(range(d)))
         corners = first.at[-1].multiply(stacked).T
-        values = lax.gather(lattices, corners, axes, (*(order,) * (d - 1), order * stacked), mode="clip")
+        values: Any = lax.gather(lattices, corners, axes, (*(order,) * (d - 1), order * stacked), mode="clip")
         values = values.reshape(-1, *(order,) * d, stacked)
         for k, along in enumerate(weights.astype(lattices.dtype)):
             values = sum(values[:, a] * along[:, a].reshape(-1, *(1,) * (d - k)) for a in range(order))
@@ -205,7 +205,7 @@ def _outer(weights: Array, mass: Array) -> Array:
 
 @functools.cache
 def _deblurring(order: int, blurs: int) -> np.ndarray:
-    """The spline's transform is sinc^order. Dividing by it, term by term in ω², turns the Gaussian into He_2k times it."""
+    """Divide by the spline's transform, sinc^order, as a series: each ω^2k turns the Gaussian into He_2k times it."""
     terms = order + 2
     sinc = Polynomial([(-0.25) ** k / math.factorial(2 * k + 1) for k in range(terms)])
     blur = (sinc ** (order * blurs)).coef[:terms]

@@ -31,7 +31,7 @@ class Request:
 
 class Queries(NamedTuple):
     points: Precise  # (m, d)
-    skip: Array | None = None  # (m,): the sample that each leaves out, or -1
+    skip: Any = None  # (m,): the sample that each leaves out, or -1
     wanted: Array | None = None  # (m,): the others get the value 0
 
 

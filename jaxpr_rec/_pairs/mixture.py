@@ -22,7 +22,7 @@ class Mixture:
     """A weighted sum of windows, one centred on each sample."""
 
     samples: Precise  # (n, d)
-    bandwidth: Precise | None  # (), (d,), or (b, d) to evaluate b bandwidths at once
+    bandwidth: Any  # Precise: (), (d,), or (b, d) to evaluate b bandwidths at once. None with a matrix.
     matrix: Precise | None  # (d, d), in place of `bandwidth`
     factors: Precise | None  # (n,), and so are the next two
     weights: Precise | None

@@ -80,7 +80,7 @@ def _distances(samples: Precise, rows: tuple[Precise, Array], dtype: Any) -> Arr
     @jax.checkpoint
     def of_query(row: tuple[Precise, Array]) -> Array:
         offsets = direct.difference(row[0].parts(), samples[row[1]].parts()) * jnp.where(row[1][0] < 0, jnp.nan, 1)
-        squares = sum(offsets.T**2) if samples.shape[1] <= 16 else (offsets**2).sum(axis=1)
+        squares: Any = sum(offsets.T**2) if samples.shape[1] <= 16 else (offsets**2).sum(axis=1)
         return root(squares).astype(dtype)
 
     m, width = len(rows[1]), rows[1].shape[1] * samples.shape[1]
@@ -101,7 +101,7 @@ def _find(samples: Precise, queries: Precise, k: int, dtype: Any) -> Array:
             chosen, step = tiles.select(pending, size, order), way()
 
             def add(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                rows, in_use = chosen.order[tile], tile * size + jnp.arange(size) < chosen.count
+                rows, in_use = chosen.order[tile], tile * size + jnp.arange(size) < chosen.total
                 # Spare places repeat the tile's first query, so that they do not widen its box.
                 neighbours, proven = step(jnp.where(in_use, rows, rows[0]))
                 rows = jnp.where(in_use & proven, rows, m)
@@ -187,7 +187,7 @@ def _by_beam(search: _Search, leaves: tree.Tree, beam: int, together: int) -> Wa
         for node_low, node_high in levels:
             fan = node_low.shape[-1]
             gaps = tree.gaps(low, high, node_low[:, nodes], node_high[:, nodes], slack) * search.scale
-            squares = sum(gaps * gaps).reshape(len(nodes), -1)  # type: ignore[union-attr]
+            squares = jnp.reshape(sum(gaps * gaps), (len(nodes), -1))
             nodes = (nodes[..., None] * fan + jnp.arange(fan, dtype=jnp.int32)).reshape(squares.shape)
             if nodes.shape[1] > beam:
                 keys, where = _top(jnp.where(squares < jnp.inf, _keys(search, squares), -jnp.inf), beam + 1)

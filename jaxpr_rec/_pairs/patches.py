@@ -128,7 +128,7 @@ def _next_region(problem: Problem, patch: _Patch, untried: Array) -> tuple[Array
     scale = problem.inverse[:, None] * patch.scheme.density
     queries, samples = rows.points[0][..., 0], columns.points[0][:, 0]
 
-    def within(centres: Array, others: Array, steps: float) -> Array:
+    def within(centres: Array, others: Array, steps: Any) -> Array:
         near = [jnp.abs(others[k] - centres[k][:, None]) * scale[k] <= steps for k in range(d)]
         return functools.reduce(jnp.logical_and, near)
 
@@ -153,7 +153,7 @@ def _next_region(problem: Problem, patch: _Patch, untried: Array) -> tuple[Array
 
 def _sums(problem: Problem, patch: _Patch, region: Array, with_errors: bool) -> tuple[Array, Any]:
     """The sums of the queries in a region, 0 for the others, and bounds on their errors."""
-    m, n, d = problem.sizes
+    m, _, d = problem.sizes
     scheme, (order, density, reach) = patch.scheme, patch.scheme
     inverse = lax.stop_gradient(problem.inverse[:, None])
     corner = lax.stop_gradient(problem.queries[0]).min(
@@ -171,7 +171,7 @@ def _sums(problem: Problem, patch: _Patch, region: Array, with_errors: bool) -> 
     positions = relative(problem.samples, corner) * (inverse * density) + (reach + 0.5)
     sources = tiles.select(inside(positions, patch.side), 1)
     whole = positions, problem.weights.linear if problem.is_weighted else None
-    nodes = lattice.spread(place, sources.order.ravel(), whole, sources.count, order, (patch.side,) * d)
+    nodes = lattice.spread(place, sources.order.ravel(), whole, sources.total, order, (patch.side,) * d)
     nodes = nodes.astype(problem.dtype)
 
     positions = relative(problem.queries, corner) * (inverse * density) + 0.5

@@ -61,7 +61,8 @@ class Samples:
 
     def piece(self, pick: Any) -> "Samples":
         """The samples whose rows `pick` takes from an array."""
-        return Samples(*jax.tree.map(pick, (self.given, self.usable)), self.stand_in)
+        given, usable = jax.tree.map(pick, (self.given, self.usable))
+        return Samples(given, usable, self.stand_in)
 
 
 @pytree
@@ -129,7 +130,7 @@ def make_problem(mixture: Mixture, queries: Precise, skip: Array | None, toleran
         log_total = _log_total(weights, skip)
     else:
         log_total = jnp.log(n) if skip is None else jnp.where(skip >= 0, jnp.log(n - 1), jnp.log(n))
-    log_volume = mixture.window.log_mass(d)
+    log_volume: Any = mixture.window.log_mass(d)
 
     sharpness = None
     if mixture.factors is not None:
@@ -151,7 +152,6 @@ def make_problem(mixture: Mixture, queries: Precise, skip: Array | None, toleran
         inverse = jnp.ones((1, d))
         log_volume += jnp.log(units[:, 0] / whitener.diagonal()).sum(keepdims=True)
     else:
-        assert mixture.bandwidth is not None
         bandwidths = jnp.atleast_2d(mixture.bandwidth.wide()) * jnp.ones(d)
         inverse = 1 / bandwidths
         log_volume += jnp.log(bandwidths).sum(axis=1)

@@ -132,7 +132,7 @@ def probes(problem: Problem, pending: Array, rows: int, columns: int) -> tuple[S
     picked = (jnp.arange(min(columns, n)) * 0.6180339887498949 % 1 * n).astype(
         jnp.int32
     )  # follows no period in the data
-    queries = jax.tree.map(lambda a: a[..., which, None], Side(problem.queries, None, problem.skip))  # type: ignore[arg-type]
+    queries = jax.tree.map(lambda a: a[..., which, None], Side(problem.queries, None, problem.skip))
     points = tuple(part.T[:, None] for part in problem.stored.piece(lambda a: a[picked]).rows)
     sharpness = None if problem.sharpness is None else problem.sharpness[picked]
     return queries, Side(points, problem.weights.live_logs[picked], picked, None, sharpness)
@@ -153,11 +153,14 @@ def _children(tree: Any, parents: Array) -> Any:
     return jax.tree.map(lambda a: jnp.take(a, parents, axis=-2, mode="clip"), tree)
 
 
-def _bound(window: Window, slack: bool, points: Array, nodes: _Nodes, inverse: Array) -> Array:
+def _bound(window: Window, slack: bool, points: Any, nodes: _Nodes, inverse: Array) -> Array:
     """No log term between these points and the nodes' samples is larger. It is -inf where all terms are zero."""
-    gaps = [tree.gaps(at, at, *box, slack) * scale for at, *box, scale in zip(points, nodes.low, nodes.high, inverse)]
+    gaps = [
+        tree.gaps(at, at, low, high, slack) * scale
+        for at, low, high, scale in zip(points, nodes.low, nodes.high, inverse)
+    ]
     gaps = gaps if nodes.sharpness is None else [gap * nodes.sharpness for gap in gaps]
-    square = sum(gap * gap for gap in gaps)
+    square: Any = sum(gap * gap for gap in gaps)
     if window.is_log and window.decreasing:
         return nodes.level + (window.at_square(square) if window.is_round else sum(map(window.along_axis, gaps)))
     reach = square if window.radial else jax.tree.reduce(tiles.larger, [gap * gap for gap in gaps])
@@ -208,7 +211,7 @@ def _descend(window: Window, slack: bool, batch: int, plan: Any, visit: Visit, c
             fan = len(excess)
             kept = tiles.select(((excess >= 0) & (tile < nowhere)).T.ravel(), batch)
             parent, child = jnp.divmod(kept.order.ravel(), fan)
-            return open_nodes(depth + 1, jnp.stack([tile[parent], node[parent] * fan + child]), kept.count, carry)
+            return open_nodes(depth + 1, jnp.stack([tile[parent], node[parent] * fan + child]), kept.total, carry)
 
         return in_batches(min(width, pairs.shape[1]), pairs, count, expand, carry)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.opaque import Call, Role, platform
+from jaxpr_rec._core.pytree import rebuilder
 
 Visit = Callable[[Array], Callable[[Array, Any], Any]]  # visit(row tiles)(column tiles, carry) -> carry
 
@@ -29,17 +30,17 @@ class Walk(NamedTuple):
 class Selection(NamedTuple):
     """Chosen entries, moved to the front so that loops can stop after them."""
 
-    order: Array  # (tiles, size): the entry in each place, and 0 in places past `count`
+    order: Array  # (tiles, size): the entry in each place, and 0 in places past `total`
     place: Array  # where each chosen entry went
-    count: Array
+    total: Array
 
     @property
     def tiles_in_use(self) -> Array:
-        return lax.div(self.count + (self.order.shape[1] - 1), np.int32(self.order.shape[1]))
+        return lax.div(self.total + (self.order.shape[1] - 1), np.int32(self.order.shape[1]))
 
     @property
     def in_use(self) -> Array:
-        return jnp.arange(self.order.size).reshape(self.order.shape) < self.count
+        return jnp.arange(self.order.size).reshape(self.order.shape) < self.total
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -171,8 +172,8 @@ def over_pairs(
     if walk is None:
         return tile(rows, columns, whole).astype(jnp.float64)
     groups = (lax.stop_gradient(walk.plan), rows, columns, whole)
-    leaves, structure = jax.tree.flatten(groups)
-    plan_structure = jax.tree.structure(walk.plan)
+    leaves, plan_size = jax.tree.leaves(groups), len(jax.tree.leaves(walk.plan))
+    rebuild, rebuild_plan = rebuilder(groups), rebuilder(walk.plan)
     kinds = (Role.WHOLE, Role.ROWS, Role.COLUMNS, Role.WHOLE)
 
     def drive(call: Call, arguments: Sequence[Array]) -> Sequence[Array]:
@@ -186,15 +187,15 @@ def over_pairs(
             def meet(column: Array, totals: Any) -> Any:
                 at = {Role.ROWS: row, Role.COLUMNS: column, Role.WHOLE: None}
                 results = call.function(*cut_out(with_rows, Role.COLUMNS, column))
-                return [_merge(*both, at[kind], largest) for *both, kind in zip(totals, results, call.out_roles)]
+                return [_merge(old, new, at[kind], largest) for old, new, kind in zip(totals, results, call.out_roles)]
 
             return meet
 
         start = [jnp.full(t.shape, -jnp.inf if largest else 0, t.dtype) for t in call.out_types]
-        return walk.run(plan_structure.unflatten(arguments[: plan_structure.num_leaves]), visit, start)
+        return walk.run(rebuild_plan(arguments[:plan_size]), visit, start)
 
     call = Call(
-        lambda *pieces: [tile(*structure.unflatten(pieces)[1:]).astype(jnp.float64)],
+        lambda *pieces: [tile(*rebuild(pieces)[1:]).astype(jnp.float64)],
         tuple(kind for kind, group in zip(kinds, groups) for _ in jax.tree.leaves(group)),
         (role,),
         (jax.ShapeDtypeStruct(out, jnp.float64),),

@@ -19,7 +19,7 @@ class Tree(NamedTuple):
         return tiled if fill is None else jnp.where(self.order < array.shape[-1], tiled, fill)
 
     def extremes(self, values: Array, live: Array | None, largest: bool) -> list[Array]:
-        """The least or largest live value in each node: a (..., parents, fan) array for each level from the root down."""
+        """The least or largest live value in each node: (..., parents, fan) for each level from the root down."""
         nothing = -jnp.inf if largest else jnp.inf
         values, levels = self.arrange(values if live is None else jnp.where(live, values, nothing), nothing), []
         for fan in reversed(self.fans):

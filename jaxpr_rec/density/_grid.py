@@ -81,8 +81,8 @@ def make_grid(mixture: Mixture, size: Any, limits: Any, bandwidths: Any) -> Grid
                 len(mixture.samples),
                 sizes,
                 spacing,
-                np.atleast_2d(np.asarray(mixture.bandwidth.read(), float)) * np.ones(d),
-            )  # type: ignore[union-attr]
+                np.atleast_2d(np.asarray(mixture.bandwidth.read(), np.float64)) * np.ones(d),
+            )
         require_room(what, plan.bytes(sizes), "Use fewer nodes.")
         pdf = _by_lattice(mixture, ends, sizes, plan, shape)
     else:
@@ -132,15 +132,13 @@ def _default_limits(mixture: Mixture) -> Precise:
         if mixture.matrix is not None:  # a product window's corner is this far along an axis
             margin = reach * jnp.sqrt(mixture.matrix.wide().diagonal() * (1 if window.is_round else d))
         else:
-            margin = reach * jnp.atleast_2d(mixture.bandwidth.wide()).max(axis=0)  # type: ignore[union-attr]
+            margin = reach * jnp.atleast_2d(mixture.bandwidth.wide()).max(axis=0)
         if mixture.factors is not None:
             margin *= mixture.factors.wide()[:, None].max(where=live, initial=0)
         # Runs of rows are folded elementwise first: XLA would make a float64 copy of them all to reduce it.
         size = -(-n // 16)
-        runs = [
-            jax.tree.map(lambda a, at=min(at, n - size): a[at : at + size], (samples.given, live))
-            for at in range(0, n, size)
-        ]
+        starts = [min(start, n - size) for start in range(0, n, size)]
+        runs = [(samples.given[at : at + size], None if live is None else live[at : at + size]) for at in starts]
         low, high = (
             pick(
                 reduce(fold, (run.wide() if live is None else jnp.where(live, run.wide(), none) for run, live in runs)),
@@ -191,7 +189,7 @@ def _by_lattice(
         mixture, ends = inputs
         low, spacing, _ = _layout(ends, sizes)
         samples, weights = clean_samples(mixture)
-        bandwidths = jnp.atleast_2d(mixture.bandwidth.wide()) * jnp.ones(d)  # type: ignore[union-attr]
+        bandwidths = jnp.atleast_2d(mixture.bandwidth.wide()) * jnp.ones(d)
         masses = weights.linear if mixture.is_weighted else None
         sums = gridding.sums(samples, masses, low, spacing, bandwidths, sizes, plan)
         volumes = (n if masses is None else masses.sum()) * math.exp(GAUSSIAN.log_mass(d)) * bandwidths.prod(axis=1)

@@ -48,7 +48,8 @@ def select_bandwidth(
     >>> print(f"{pr.density.select_bandwidth([1.0, 2.0, 3.0], 'scott'):.4f}")
     0.8027
 
-    Scott (1992), Multivariate Density Estimation. Silverman (1986), Density Estimation for Statistics and Data Analysis.
+    Scott (1992), Multivariate Density Estimation. Silverman (1986), Density Estimation for Statistics and
+    Data Analysis.
     """
     mixture = make_mixture(x, window=window, radial=radial, weights=weights, log_weights=log_weights)
     return by_rule(mixture, rule, counts).read()
@@ -94,8 +95,10 @@ def _by_rule(mixture: Mixture, factor: float, counts: bool) -> Precise:
 def _size(mixture: Mixture, counts: bool) -> Array:
     if not mixture.is_weighted:
         return jnp.float64(len(mixture.samples))
-    if counts:
-        return (mixture.weights.wide() if mixture.weights is not None else jnp.exp(mixture.log_weights.wide())).sum()  # type: ignore[union-attr]
+    if counts and mixture.weights is not None:
+        return mixture.weights.wide().sum()
+    if counts and mixture.log_weights is not None:
+        return jnp.exp(mixture.log_weights.wide()).sum()
     weights = clean_samples(mixture)[1].linear
     return weights.sum() ** 2 / (weights**2).sum()
 

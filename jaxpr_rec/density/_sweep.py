@@ -189,7 +189,6 @@ def _scored_rows(mixture: Mixture, held_out: Any, held_out_weights: Any) -> _Row
 def _means(request: Request, rows: _Rows, in_logs: bool) -> tuple[Precise, Routes]:
     """For each bandwidth, the rows' weighted mean log density, or else the log of their mean density."""
     bandwidths, count = request.mixture.bandwidth, request.mixture.bandwidth_count
-    assert bandwidths is not None
     queries = Queries(rows.points, rows.skip, _live(rows))
 
     def of_group(group: Precise) -> tuple[Precise, Routes]:
@@ -265,7 +264,7 @@ def _untie(mixture: Mixture, rows: _Rows) -> _Untied:
         points, live = relative(samples.rows, origin), weights.live
         if rows.skip is None:
             points, live = jnp.vstack([points, relative(rows.points.parts(), origin)]), jnp.hstack([live, scored.live])
-        ties = _ties.find(points, live, mixture.bandwidth.wide().min(axis=0))  # type: ignore[union-attr]
+        ties = _ties.find(points, live, mixture.bandwidth.wide().min(axis=0))
         first = ties.first[:n]
         top = jnp.full(n, -jnp.inf).at[first].max(weights.live_logs)
         merged = top + jnp.log(
