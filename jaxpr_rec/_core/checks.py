@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array
+from jax.experimental import multihost_utils
 
 from jaxpr_rec._core.precise import Precise, as_precise
 from jaxpr_rec._core.pytree import is_concrete
@@ -37,6 +37,8 @@ def require(checks: Iterable[Check]) -> None:
         with jax.ensure_compile_time_eval():
             holds = check.holds(*(None if value is None else _inspect(value) for value in check.inputs))
             if not holds.all():
+                if not getattr(holds, "is_fully_addressable", True):
+                    holds = multihost_utils.process_allgather(holds, tiled=True)
                 row = int(np.argwhere(np.atleast_1d(~np.asarray(holds)))[0, 0])
                 raise ValueError(check.complaint.format(row=row))
 
@@ -65,9 +67,12 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
 
 def require_room(what: str, size: int, remedy: str) -> None:
     """Refuse at once a request of `size` bytes that the device cannot hold."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
-    if size > limit:
-        raise ValueError(f"{what} would need {size / 2**30:,.1f} GiB, and there are {limit / 2**30:,.1f} GiB. {remedy}")
+    try:
+        if size > (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**62):
+            raise MemoryError
+        np.empty(size if jax.default_backend() == "cpu" else 0, np.uint8)  # reserves the pages, and touches none
+    except MemoryError:
+        raise ValueError(f"{what} would need {size / 2**30:,.1f} GiB, which is more than there is. {remedy}") from None
 
 
 def as_samples(x: Any, name: str = "x") -> Precise:

@@ -23,7 +23,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxpr_rec._core import meshes
 from jaxpr_rec._core.pytree import is_concrete, rebuilder
 
 _platform: ContextVar[str] = ContextVar("platform")
@@ -72,7 +74,7 @@ class Call:
     lanes: int = 1  # how many lanes of a vmap may run side by side
 
     def __call__(self, *arguments: Array) -> list[Array]:
-        return _call_p.bind(*arguments, call=self)
+        return _call_p.bind(*meshes.varying_alike(arguments), call=self)
 
     def __repr__(self) -> str:
         return "Call"
@@ -103,8 +105,9 @@ def in_float64(
     """
     arguments = (whole,) if rows is None else (whole, rows)
     if out is None:
-        with wide_types():
-            out = jax.eval_shape(function, *arguments)
+        with wide_types(), _plain_types([jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]) as plain:
+            out = jax.eval_shape(function, *jax.tree.map(lambda leaf: plain(jax.typeof(leaf)), arguments))
+        out = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype), out)
     leaves, rebuild = jax.tree.leaves(arguments), rebuilder(arguments)
     out_types, rebuild_out = jax.tree.leaves(out), rebuilder(out)
     n_whole = len(jax.tree.leaves(whole))
@@ -131,11 +134,34 @@ def _run(*arguments: Array, call: Call) -> Sequence[Array]:
         return call.drive(call, arguments) if call.drive else call.function(*arguments)
 
 
+@contextlib.contextmanager
+def _plain_types(types: Sequence[Any]) -> Iterator[Callable[[Any], Any]]:
+    """Trace with the compiler in charge of sharding. Yields the function that takes the rest out of a type."""
+    mesh = meshes.mesh_of(types)
+    if mesh is None:
+        yield lambda t: t
+        return
+    mesh = meshes.without_explicit_axes(mesh)
+    with jax.sharding.use_abstract_mesh(mesh):
+        yield lambda t: jax.core.ShapedArray(
+            t.shape, t.dtype, t.weak_type, sharding=NamedSharding(mesh, PartitionSpec())
+        )
+
+
 def _lower(name: str, context: Any, *arguments: Any, call: Call) -> Any:
+    def run(*arguments: Array) -> Sequence[Array]:
+        return [
+            lax.with_sharding_constraint(result, t.sharding.spec) if t.sharding.mesh.explicit_axes else result
+            for result, t in zip(_run(*arguments, call=call), context.avals_out)
+        ]
+
     token = _platform.set(name)
     try:
-        with jax.enable_x64(True):
-            return mlir.lower_fun(partial(_run, call=call), multiple_results=True)(context, *arguments)
+        with jax.enable_x64(True), _plain_types(context.avals_in) as plain:
+            inner = context.replace(
+                avals_in=[*map(plain, context.avals_in)], avals_out=[*map(plain, context.avals_out)]
+            )
+            return mlir.lower_fun(run, multiple_results=True)(inner, *arguments)
     finally:
         _platform.reset(token)
 
@@ -183,8 +209,8 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) -> list[A
     blank = [None] * len(arguments)
     if not live:
         return blank
-    types = tuple(jax.ShapeDtypeStruct(arguments[i].aval.shape, arguments[i].aval.dtype) for i in linear)
-    origin = _put(arguments, linear, [jnp.zeros(t.shape, t.dtype) for t in types])
+    types = tuple(arguments[i].aval for i in linear)
+    origin = _put(arguments, linear, [ad.zeros_like_aval(t) for t in types])
 
     def pull_back(*values: Array) -> Sequence[Array]:
         point, seeds = values[: len(blank)], values[len(blank) :]
@@ -240,7 +266,7 @@ def _side_by_side(call: Call, mapped: Sequence[int], size: int) -> Call:
 _call_p = Primitive("jaxpr_rec_call")
 _call_p.multiple_results = True
 _call_p.def_impl(_run)
-_call_p.def_abstract_eval(lambda *_, call: [jax.core.ShapedArray(t.shape, t.dtype) for t in call.out_types])
+_call_p.def_abstract_eval(lambda *types, call: [meshes.result_type(t, types) for t in call.out_types])
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
 batching.primitive_batchers[_call_p] = _batch

@@ -1,5 +1,6 @@
 """Numbers that keep all their digits on the way through `jit`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import platform
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree
 
@@ -35,6 +37,10 @@ class Precise:
     def __getitem__(self, rows: Any) -> "Precise":
         if isinstance(rows, tuple) or rows is Ellipsis:
             raise IndexError("A Precise array is indexed by rows only. Select columns before calling precise().")
+        if not isinstance(rows, slice) and np.ndim(rows) == 0 and is_spread(self):
+            # To slice one row out, XLA would gather them all.
+            chosen = jnp.arange(len(self)) == rows % len(self)
+            return jax.tree.map(lambda a: jnp.where(chosen, a.T, 0).sum(axis=-1, dtype=a.dtype).T, self)
         return jax.tree.map(lambda leaf: leaf[rows], self)
 
     def __repr__(self) -> str:
@@ -147,6 +153,8 @@ with_slope_of.defjvp(lambda primals, tangents: (with_slope_of(*primals), tangent
 
 
 def _as_array(x: Any, name: str) -> Any:
+    if isinstance(x, Iterator):
+        raise ValueError(f"{name} must be an array, not an iterator. density.stream_parzen reads samples in chunks.")
     if not is_concrete(x):  # a list that holds traced numbers
         return jnp.asarray(x)
     try:

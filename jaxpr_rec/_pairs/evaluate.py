@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpr_rec._core.checks import as_queries, one_of, require
-from jaxpr_rec._core.precise import as_precise, float_type
+from jaxpr_rec._core.checks import as_queries, require
+from jaxpr_rec._core.meshes import is_spread
+from jaxpr_rec._core.opaque import in_float64
+from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import Status
-from jaxpr_rec._pairs.log_density import Queries, Request, Result, log_density, tolerance_check
+from jaxpr_rec._pairs import ring
+from jaxpr_rec._pairs.log_density import log_density
 from jaxpr_rec._pairs.mixture import Mixture, require_two_rows, rows_check
+from jaxpr_rec._pairs.request import Queries, Result, make_request
 from jaxpr_rec._pairs.ways import Way
-
-METHODS = ("auto", "exact")
 
 
 @pytree
@@ -38,21 +40,6 @@ def count_routes(way: Array, redone: Array) -> Routes:
     return Routes(*map(count, (way >= Way.PATCH, way == Way.RUNNING, way == Way.PRUNED, exact, redone)))
 
 
-def make_request(mixture: Mixture, method: str, tolerance: Any) -> Request:
-    one_of("method", method, METHODS)
-    return Request(mixture, _as_tolerance(tolerance), method, float_type())
-
-
-def _as_tolerance(tolerance: Any) -> Any:
-    if tolerance is None:
-        return np.float64(1e-10) if float_type() == np.float64 else np.float32(1e-4)
-    tolerance = as_precise(tolerance, "tolerance")
-    if tolerance.shape:
-        raise ValueError(f"tolerance must be a scalar, but has shape {tolerance.shape}.")
-    require([tolerance_check(tolerance, float_type())])
-    return tolerance.read().astype(float_type())
-
-
 def evaluate(mixture: Mixture, q: Any, method: str, tolerance: Any, routes: bool = False) -> Any:
     """The log density at the user's queries, and with `routes` how it was found."""
     points, shape = as_queries(q, mixture.samples.shape[1])
@@ -63,10 +50,20 @@ def evaluate(mixture: Mixture, q: Any, method: str, tolerance: Any, routes: bool
 def leave_one_out(mixture: Mixture, method: str, tolerance: Any, routes: bool = False) -> Any:
     """The log density at each sample, from all the others."""
     require_two_rows(mixture)
-    own = np.arange(len(mixture.samples), dtype=np.int32)
+    own = row_numbers(mixture.samples)
     return _present(
         log_density(make_request(mixture, method, tolerance), Queries(mixture.samples, own)), own.shape, routes
     )
+
+
+def row_numbers(rows: Precise) -> Any:
+    """0, 1, 2, ..., on the devices that hold the rows."""
+    return _row_numbers(rows) if is_spread(rows) else np.arange(len(rows), dtype=np.int32)
+
+
+@jax.jit
+def _row_numbers(rows: Precise) -> Array:
+    return in_float64(lambda rows: ring.divided(jnp.arange(len(rows), dtype=jnp.int32)), rows)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -1,73 +1,48 @@
 """The log of a Parzen estimate: runs the stages, and gives the result its derivatives."""
 
+import itertools
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jaxpr_rec._core.checks import Check
+from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import in_float64, is_eager, wide_types
-from jaxpr_rec._core.precise import Precise, pack, packed_type
-from jaxpr_rec._core.pytree import pytree, static
-from jaxpr_rec._core.report import Status
-from jaxpr_rec._pairs import direct, ways
-from jaxpr_rec._pairs.mixture import Mixture
+from jaxpr_rec._core.precise import pack
+from jaxpr_rec._core.progress import with_bar
+from jaxpr_rec._pairs import costs, direct, sharded, tiles, ways
 from jaxpr_rec._pairs.problem import Problem, make_problem
+from jaxpr_rec._pairs.request import Queries, Request, Result, result_type, screen
 from jaxpr_rec._pairs.ways import Progress
 
-
-@pytree
-class Request:
-    """A mixture, and how to evaluate it."""
-
-    mixture: Mixture
-    tolerance: Array
-    method: str = static()
-    dtype: Any = static()
-
-
-class Queries(NamedTuple):
-    points: Precise  # (m, d)
-    skip: Any = None  # (m,): the sample that each leaves out, or -1
-    wanted: Array | None = None  # (m,): the others get the value 0
-
-
-class Result(NamedTuple):
-    """Arrays with a row for each query and a column for each bandwidth."""
-
-    value: Precise
-    log_sum: Precise  # the value before it is normalised, which its derivatives need
-    way: Array
-    redone: Array  # whether a faster way was tried first, and its error bound was too large
+_PART = 2e9  # nanoseconds of an eager job between two chances to stop it
 
 
 def log_density(request: Request, queries: Queries) -> Result:
     """Bad input gives NaN: everywhere for a bad mixture, and in its own row for a bad query."""
     m, (n, d) = len(queries.points), request.mixture.samples.shape
-    if m > 0 and not direct.is_small(m, n, d) and is_eager((request, queries)):
+    if m == 0:
+        return jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), result_type(request, queries))
+    if is_spread((request, queries)):
+        return _across_devices(request, queries)
+    if not direct.is_small(m, n, d) and is_eager((request, queries)):
         return _stage_by_stage(request, queries)
     return _as_one_program(request, queries)
-
-
-def tolerance_check(tolerance: Precise, dtype: Any) -> Check:
-    least, remedy = (1e-12, "") if dtype == jnp.float64 else (1e-5, " Smaller ones need jax_enable_x64.")
-    complaint = f"tolerance must be between {least:g} and 1.{remedy}"
-    return Check(Status.BAD_TOLERANCE, complaint, lambda t: (t >= 0.999 * least) & (t <= 1), (tolerance,))
 
 
 @jax.jit
 def _as_one_program(request: Request, queries: Queries) -> Result:
     m, (n, d) = len(queries.points), request.mixture.samples.shape
-    shape = (m, request.mixture.bandwidth_count)
-    floats: Any = packed_type(shape, request.dtype)
-    out = Result(floats, floats, *(jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int16, bool)))  # type: ignore[arg-type]
-    if m == 0:
-        return jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), out)
     lanes = max(1, 2**21 // (m * n * d)) if direct.is_small(m, n, d) else 1
-    return in_float64(_values, request, queries, out=out, surrogate=_surrogate, lanes=lanes)
+    return in_float64(_values, request, queries, out=result_type(request, queries), surrogate=_surrogate, lanes=lanes)
+
+
+@jax.jit
+def _across_devices(request: Request, queries: Queries) -> Result:
+    return in_float64(partial(sharded.values, _as_one_program), request, queries, out=result_type(request, queries))
 
 
 def _values(request: Request, queries: Queries) -> Result:
@@ -82,22 +57,36 @@ def _values(request: Request, queries: Queries) -> Result:
 
 
 def _stage_by_stage(request: Request, queries: Queries) -> Result:
-    """`_values` with its branches taken on the host, so that a stage is compiled only if some query needs it."""
+    """`_values` with its branches taken on the host, which compiles only the stages that some query needs."""
     request, queries = jax.device_put((request, queries))
     with wide_types():
-        progress = _start(request, queries)
-        for stage in ways.stages(_problem.eval_shape(request, queries), request.method):
-            if int(_count(progress.pending)) >= stage.least:
-                progress = _run_stage(stage.run, request, queries, progress)
+        progress, problem = _start(request, queries), _problem.eval_shape(request, queries)
+        stages = ways.stages(problem, request.method)
+        quadratic = [stage.run for stage in (*ways.stages(problem, "exact"), stages[-1])]
+        for stage in stages:
+            pending = np.asarray(progress.pending)
+            if np.count_nonzero(pending) >= stage.least:
+                parts = _parts(problem, pending) if stage.run in quadratic else [(0, pending.shape[1])]
+                for start, end in with_bar(parts, "summing") if len(parts) > 1 else parts:
+                    progress = jax.block_until_ready(_run_stage(stage.run, request, queries, progress, start, end))
         return _finish(request, queries, progress)
 
 
-_count = jax.jit(jnp.sum)
+def _parts(problem: Problem, pending: np.ndarray) -> list[tuple[int, int]]:
+    """Ranges of queries that take a few seconds each, and hold whole tiles of the pending ones."""
+    rows, (m, n, _) = np.flatnonzero(pending.any(axis=0)), problem.sizes
+    tile = tiles.scaled(1024, 8)
+    size = tile * max(1, round(tiles.scaled(_PART) / (tile * n * len(pending) * costs.exact_pair(problem))))
+    # A last part that is too short would not pay for its stage.
+    return list(itertools.pairwise([0, *rows[size : len(rows) - tile // 2 : size].tolist(), m]))
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _run_stage(run: Any, request: Request, queries: Queries, progress: Progress) -> Progress:
-    return run(_problem(request, queries), progress)
+@partial(jax.jit, static_argnums=0)
+def _run_stage(run: Any, request: Request, queries: Queries, progress: Progress, start: int, end: int) -> Progress:
+    row = jnp.arange(len(queries.points))
+    now = (row >= start) & (row < end)
+    after = run(_problem(request, queries), progress._replace(pending=progress.pending & now))
+    return after._replace(pending=jnp.where(now, after.pending, progress.pending))
 
 
 @partial(jax.jit, inline=True)
@@ -105,27 +94,16 @@ def _problem(request: Request, queries: Queries) -> Problem:
     return make_problem(request.mixture, queries.points, queries.skip, request.tolerance, request.dtype)
 
 
-def _screen(request: Request, queries: Queries) -> tuple[Array, Array]:
-    """Which queries to compute, and the value of the others."""
-    tolerance = tolerance_check(Precise(request.tolerance), request.dtype)
-    ok = request.mixture.status(tolerance, least_rows=1 if queries.skip is None else 2) == Status.OK
-    finite = jnp.isfinite(queries.points.wide()).all(axis=1)
-    # Queries that leave a sample out are samples themselves, so in a good mixture one that is not finite is absent.
-    wanted = jnp.ones_like(finite) if queries.skip is None else finite
-    wanted = wanted if queries.wanted is None else queries.wanted
-    return ok & finite & wanted, jnp.where(ok & ~wanted, 0.0, np.nan)
-
-
 @partial(jax.jit, inline=True)
 def _start(request: Request, queries: Queries) -> Progress:
     shape = (request.mixture.bandwidth_count, len(queries.points))
-    pending = jnp.broadcast_to(_screen(request, queries)[0], shape)
+    pending = jnp.broadcast_to(screen(request, queries)[0], shape)
     return Progress(pending, jnp.zeros(shape), jnp.zeros(shape, jnp.int16), jnp.zeros(shape, bool))
 
 
 @partial(jax.jit, inline=True)
 def _finish(request: Request, queries: Queries, progress: Progress) -> Result:
-    computed, otherwise = _screen(request, queries)
+    computed, otherwise = screen(request, queries)
     value = jnp.where(computed, progress.log_sum - _problem(request, queries).offset, otherwise)
     return Result(
         pack(value.T, request.dtype), pack(progress.log_sum.T, request.dtype), progress.way.T, progress.redone.T
@@ -134,7 +112,7 @@ def _finish(request: Request, queries: Queries, progress: Progress) -> Result:
 
 def _surrogate(request: Request, queries: Queries, result: Result) -> Result:
     """Something with the derivatives of `_values`, which uses its result and does not compute it again."""
-    computed, otherwise = lax.stop_gradient(_screen(request, queries))
+    computed, otherwise = lax.stop_gradient(screen(request, queries))
     problem = make_problem(request.mixture, queries.points, queries.skip, request.tolerance, request.dtype)
     log_sum = result.log_sum.wide().T
     smooth = computed & jnp.isfinite(log_sum)

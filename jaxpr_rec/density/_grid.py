@@ -16,11 +16,11 @@ from jaxpr_rec._core.precise import Precise, as_precise, float_type, pack, packe
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree, static
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.windows import GAUSSIAN
-from jaxpr_rec._pairs import gridding
-from jaxpr_rec._pairs.evaluate import make_request
-from jaxpr_rec._pairs.log_density import Queries, log_density
+from jaxpr_rec._pairs import gridding, ring
+from jaxpr_rec._pairs.log_density import log_density
 from jaxpr_rec._pairs.mixture import Mixture, with_bandwidths
-from jaxpr_rec._pairs.problem import clean_samples
+from jaxpr_rec._pairs.problem import Samples, clean_samples
+from jaxpr_rec._pairs.request import Queries, make_request
 from jaxpr_rec._pairs.tiles import larger, smaller
 
 
@@ -92,6 +92,11 @@ def make_grid(mixture: Mixture, size: Any, limits: Any, bandwidths: Any) -> Grid
     return Grid(axes, pdf, cell, limits is None)
 
 
+def grid_limits(mixture: Mixture, bandwidths: Any) -> np.ndarray:
+    """The (d, 2) limits that a grid gets by default."""
+    return np.asarray(_default_limits(mixture if bandwidths is None else with_bandwidths(mixture, bandwidths)).read())
+
+
 def _as_sizes(size: Any, d: int) -> tuple[int, ...]:
     sizes = np.asarray(size)
     if sizes.dtype.kind not in "iu" or sizes.shape not in ((), (d,)) or (sizes < 2).any():
@@ -136,7 +141,7 @@ def _default_limits(mixture: Mixture) -> Precise:
         if mixture.factors is not None:
             margin *= mixture.factors.wide()[:, None].max(where=live, initial=0)
         # Runs of rows are folded elementwise first: XLA would make a float64 copy of them all to reduce it.
-        size = -(-n // 16)
+        size = -(-n // 16) if ring.device_count() == 1 else n
         starts = [min(start, n - size) for start in range(0, n, size)]
         runs = [(samples.given[at : at + size], None if live is None else live[at : at + size]) for at in starts]
         low, high = (
@@ -191,7 +196,18 @@ def _by_lattice(
         samples, weights = clean_samples(mixture)
         bandwidths = jnp.atleast_2d(mixture.bandwidth.wide()) * jnp.ones(d)
         masses = weights.linear if mixture.is_weighted else None
-        sums = gridding.sums(samples, masses, low, spacing, bandwidths, sizes, plan)
+
+        def of_shard(rows: Any, index: Array, whole: Any) -> Array:
+            given, usable, masses = rows
+            masses = jnp.where(index >= 0, 1.0 if masses is None else masses, 0)
+            return gridding.sums(Samples(given, usable, whole[0]), masses, *whole[1:], sizes, plan)  # type: ignore[call-arg]
+
+        if ring.device_count() > 1:
+            sums = ring.total(
+                of_shard, (samples.given, samples.usable, masses), (samples.stand_in, low, spacing, bandwidths)
+            )
+        else:
+            sums = gridding.sums(samples, masses, low, spacing, bandwidths, sizes, plan)
         volumes = (n if masses is None else masses.sum()) * math.exp(GAUSSIAN.log_mass(d)) * bandwidths.prod(axis=1)
         ok = mixture.status(_limits_check(ends)) == Status.OK
         return (sums * (jnp.where(ok, 1, jnp.nan) / volumes).reshape(-1, *(1,) * d)).reshape(shape).astype(dtype)

@@ -1,16 +1,18 @@
 """Bandwidths from the size and the spread of the data."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import Check, one_of, positive, require
 from jaxpr_rec._core.opaque import in_float64
-from jaxpr_rec._core.precise import Precise, float_type, pack
+from jaxpr_rec._core.precise import Precise, as_precise, float_type, pack
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._pairs.mixture import Mixture, make_mixture
 from jaxpr_rec._pairs.problem import clean_samples, relative
@@ -56,14 +58,42 @@ def select_bandwidth(
 
 
 def by_rule(mixture: Mixture, rule: str, counts: bool) -> Precise:
+    bandwidth = _by_rule(mixture, _factor(mixture, rule), counts)
+    require([spread_check(bandwidth)])
+    return bandwidth
+
+
+def by_rule_in_chunks(chunks: Iterable[tuple[Mixture, float]], rule: str, counts: bool) -> Any:
+    """`by_rule` for the union of mixtures, each given with the log of its weight."""
+    found = [
+        (_factor(mixture, rule), log_weight, *(np.asarray(part.read()) for part in _summary(mixture)))
+        for mixture, log_weight in chunks
+    ]
+    factors, log_weights, sizes, means, deviations = map(np.array, zip(*found))
+    log_total = np.logaddexp.reduce(log_weights)
+    shares = np.exp(log_weights - log_total)
+    offsets = means - means[0]
+    offsets -= shares @ offsets
+    deviation = np.hypot.reduce(np.sqrt(shares)[:, None] * np.hypot(deviations, offsets), axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bandwidth = _bandwidth(factors[0], deviation, np.exp(log_total) if counts else 1 / (shares**2 / sizes).sum())
+    require([spread_check(as_precise(bandwidth, "bandwidth"))])
+    return bandwidth
+
+
+def _factor(mixture: Mixture, rule: str) -> float:
     one_of("a bandwidth rule", rule, _FACTORS)
     d = mixture.samples.shape[1]
     deviation = mixture.window.deviation(d)
     if not math.isfinite(deviation):
         raise ValueError("This window has no finite variance, so no rule can scale it. Give a bandwidth.")
-    bandwidth = _by_rule(mixture, _FACTORS[rule](d) / deviation, counts)
-    require([spread_check(bandwidth)])
-    return bandwidth
+    return _FACTORS[rule](d) / deviation
+
+
+def _bandwidth(factor: float, deviation: Any, size: Any) -> Any:
+    d = len(deviation)
+    bandwidth = factor * deviation * (size / (size - 1)) ** 0.5 * size ** (-1 / (d + 4))
+    return bandwidth[0] if d == 1 else bandwidth
 
 
 def spread_check(bandwidth: Precise) -> Check:
@@ -82,14 +112,15 @@ def scheduled(mixture: Mixture, first: Precise, counts: bool) -> Precise:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _by_rule(mixture: Mixture, factor: float, counts: bool) -> Precise:
-    dtype, d = float_type(), mixture.samples.shape[1]
+    dtype = float_type()
+    return in_float64(lambda given: pack(_bandwidth(factor, _moments(given)[1], _size(given, counts)), dtype), mixture)
 
-    def rule(mixture: Mixture) -> Precise:
-        size = _size(mixture, counts)
-        bandwidth = factor * _deviations(mixture) * jnp.sqrt(size / (size - 1)) * size ** (-1 / (d + 4))
-        return pack(bandwidth[0] if d == 1 else bandwidth, dtype)
 
-    return in_float64(rule, mixture)
+@jax.jit
+def _summary(mixture: Mixture) -> list[Precise]:
+    """The effective size, the means and the deviations."""
+    dtype = float_type()
+    return in_float64(lambda given: [pack(a, dtype) for a in (_size(given, False), *_moments(given))], mixture)
 
 
 def _size(mixture: Mixture, counts: bool) -> Array:
@@ -103,15 +134,17 @@ def _size(mixture: Mixture, counts: bool) -> Array:
     return weights.sum() ** 2 / (weights**2).sum()
 
 
-def _deviations(mixture: Mixture) -> Array:
-    """Root mean squares about the mean: exactly 0 for a constant column, and finite in any units."""
+def _moments(mixture: Mixture) -> tuple[Array, Array]:
+    """Means, and root mean squares about them: exactly 0 for a constant column, and finite in any units."""
     samples, weights = clean_samples(mixture)
     anchor = samples.given[jnp.argmax(weights.live_logs) if mixture.is_weighted else 0].parts()
     offsets = relative(samples.rows, lax.stop_gradient(anchor[0])) - sum(anchor[1:])
     # One pass is enough: the heaviest sample is within √n deviations of the mean, so little cancels.
-    few = slice(None, None, -(-len(offsets) // 63))
+    few = np.arange(0, len(offsets), -(-len(offsets) // 63))
     spread = jnp.abs(relative(samples.piece(lambda a: a[few]).rows, anchor[0]))
-    unit = spread.max(axis=0, where=weights.live[few, None], initial=0) + 1e-16 * jnp.abs(anchor[0])
+    unit = spread.max(
+        axis=0, where=weights.live[few][:, None] if mixture.is_weighted else None, initial=0
+    ) + 1e-16 * jnp.abs(anchor[0])
     unit = lax.stop_gradient(jnp.where(unit > 0, unit, 1))
     offsets = jnp.clip(offsets * (1 / unit), -1e150, 1e150)
     shares = weights.linear[:, None] if mixture.is_weighted else 1.0
@@ -119,7 +152,7 @@ def _deviations(mixture: Mixture) -> Array:
     first, second = _column_sums(shares * offsets, shares * offsets**2) / (
         jnp.sum(shares) if mixture.is_weighted else len(offsets)
     )
-    return unit * jnp.sqrt(second - first**2)
+    return anchor[0] + unit * first, unit * jnp.sqrt(second - first**2)
 
 
 @jax.custom_jvp

@@ -14,14 +14,16 @@ from jax import Array, lax
 from jaxpr_rec._core.checks import Check, as_column, as_queries, one_of, require
 from jaxpr_rec._core.opaque import in_float64, is_eager
 from jaxpr_rec._core.precise import Precise, as_precise, float_type, on_device, pack
+from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree
 from jaxpr_rec._core.report import Report, Status
 from jaxpr_rec._core.windows import self_overlap
 from jaxpr_rec._pairs import tiles
-from jaxpr_rec._pairs.evaluate import Routes, count_routes, make_request
-from jaxpr_rec._pairs.log_density import Queries, Request, Result, log_density, tolerance_check
+from jaxpr_rec._pairs.evaluate import Routes, count_routes, row_numbers
+from jaxpr_rec._pairs.log_density import log_density
 from jaxpr_rec._pairs.mixture import Mixture, make_mixture, require_two_rows, rows_check, weight_checks, with_bandwidths
 from jaxpr_rec._pairs.problem import Weights, as_weights, clean_samples, middle, relative
+from jaxpr_rec._pairs.request import Queries, Request, Result, make_request, tolerance_check
 from jaxpr_rec.density import _ties
 
 _SUMS_AT_ONCE = 2**23  # more are done in groups of bandwidths, to bound the memory
@@ -149,7 +151,7 @@ def sweep(
     bandwidths = on_device(as_precise(bandwidths, "bandwidths"))
     mixture = make_mixture(x, window=window, radial=radial, weights=weights, log_weights=log_weights)
     mixture = with_bandwidths(mixture, bandwidths)
-    mixture, rows = jax.device_put((mixture, _scored_rows(mixture, held_out, held_out_weights)))
+    mixture, rows = on_device((mixture, _scored_rows(mixture, held_out, held_out_weights)))
     request, in_logs = make_request(mixture, method, tolerance), criterion == "likelihood"
 
     plain, routes = _means(request, rows, in_logs)
@@ -172,13 +174,12 @@ def _fixed(leaf: Any) -> Any:
 
 
 def _scored_rows(mixture: Mixture, held_out: Any, held_out_weights: Any) -> _Rows:
-    n, d = mixture.samples.shape
     if held_out is None:
         if held_out_weights is not None:
             raise ValueError("held_out_weights needs held_out. Weigh the samples with weights.")
         require_two_rows(mixture)
-        return _Rows(mixture.samples, mixture.weights, mixture.log_weights, np.arange(n, dtype=np.int32))
-    points, _ = as_queries(held_out, d, "held_out")
+        return _Rows(mixture.samples, mixture.weights, mixture.log_weights, row_numbers(mixture.samples))
+    points, _ = as_queries(held_out, mixture.samples.shape[1], "held_out")
     if not len(points):
         raise ValueError("held_out must have at least one row. Leave it out to score by leave-one-out.")
     rows = _Rows(points, as_column(held_out_weights, len(points), "held_out_weights"), None, None)
@@ -201,7 +202,9 @@ def _means(request: Request, rows: _Rows, in_logs: bool) -> tuple[Precise, Route
     else:
         groups = np.minimum(np.arange(tiles.ceil_div(count, size) * size), count - 1).reshape(-1, size)
         if is_eager((request, rows)):
-            found = jax.tree.map(lambda *parts: jnp.stack(parts), *(of_group(bandwidths[group]) for group in groups))
+            found = jax.tree.map(
+                lambda *parts: jnp.stack(parts), *(of_group(bandwidths[group]) for group in with_bar(groups, "sweep"))
+            )
         else:
             found = lax.map(jax.checkpoint(of_group), bandwidths[groups])
         means, routes = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:count], found)
@@ -260,25 +263,26 @@ def _untie(mixture: Mixture, rows: _Rows) -> _Untied:
     def untie(inputs: tuple[Mixture, _Rows]) -> Any:
         mixture, rows = inputs
         samples, weights = lax.optimization_barrier(clean_samples(mixture))
-        origin, scored = middle(samples, weights.live).T, rows.as_weights()
-        points, live = relative(samples.rows, origin), weights.live
+        scored, smallest = rows.as_weights(), mixture.bandwidth.wide().min(axis=0)
+        few = np.arange(0, n, -(-n // 63))
+        origin = middle(samples.piece(lambda a: a[few]), weights.live[few]).T
+        columns = relative(samples.rows, origin), weights.live_logs
+        ties = _ties.find(None, columns, smallest)
+        merged = jnp.where(weights.live & (ties.first == jnp.arange(n)), ties.log_weight, -jnp.inf)
         if rows.skip is None:
-            points, live = jnp.vstack([points, relative(rows.points.parts(), origin)]), jnp.hstack([live, scored.live])
-        ties = _ties.find(points, live, mixture.bandwidth.wide().min(axis=0))
-        first = ties.first[:n]
-        top = jnp.full(n, -jnp.inf).at[first].max(weights.live_logs)
-        merged = top + jnp.log(
-            jnp.zeros(n).at[first].add(jnp.where(weights.live, jnp.exp(weights.logs - top[first]), 0))
-        )
-        if rows.skip is None:
-            skip = jnp.where(ties.first[n:] < n, ties.first[n:], -1)
-            is_tied, logs = skip >= 0, scored.live_logs
+            held = _ties.find((relative(rows.points.parts(), origin), scored.live), columns, smallest)
+            ties, skip, is_tied, logs = (
+                held,
+                jnp.where(held.twins > 0, held.first, -1),
+                held.twins > 0,
+                scored.live_logs,
+            )
         else:
-            skip, is_tied, logs = rows.skip, jnp.zeros(n, jnp.int32).at[first].add(1)[first] > 1, merged
+            skip, is_tied, logs = rows.skip, ties.twins > 1, merged
         share = scored.linear.sum(where=is_tied) / scored.linear.sum()
         # A rounded row's twins are other draws, so its estimate keeps their weight in its denominator. That
         # changes a mean of logs by a constant, and a mean of densities by about this factor.
-        left_out = jnp.where(skip >= 0, jnp.exp(merged - jax.nn.logsumexp(merged))[skip], 0)
+        left_out = jnp.exp(ties.log_weight - jax.nn.logsumexp(merged))
         log_scale = jnp.where((ties.steps > 0).all(), jnp.log1p(-(jax.nn.softmax(logs) * left_out).sum()), 0)
         return skip, share.astype(dtype), *(pack(a, dtype) for a in (merged, logs, ties.steps, log_scale))
 

@@ -12,38 +12,80 @@ from jax import Array, lax
 
 from jaxpr_rec._core.precise import pack
 from jaxpr_rec._core.windows import Window
+from jaxpr_rec._pairs import ring
 
 _SAME = 1e-9  # of the smallest bandwidth: rows that differ by less differ by arithmetic noise
 _SMOOTH = 0.6  # of the rounding step: a window with a smaller standard deviation shows the rounding as ripples
 
 
 class Ties(NamedTuple):
-    first: Any  # for each row, the first live row that equals it
+    """The live samples that equal each row."""
+
+    first: Any  # the index of the first
+    twins: Any  # how many
+    log_weight: Any  # of them all
     steps: Any  # for each axis, the step that it is rounded to, or 0
 
 
-def find(points: Array, live: Array, smallest: Array) -> Ties:
-    """For (count, d) points, measured from among them, and the smallest bandwidth on each axis."""
-    count, d = points.shape
+def find(rows: tuple[Array, Array] | None, samples: tuple[Array, Array], smallest: Array) -> Ties:
+    """Match rows, as (points, live), or else the samples themselves, with samples, as (points, log-weights).
+
+    Points are measured from among the samples. `smallest` is the smallest bandwidth on each axis.
+    """
+    points, logs = samples
+    if ring.device_count() == 1:
+        found, gaps, is_rounded = _match(rows, samples, jnp.arange(len(points), dtype=jnp.int32), smallest)
+    else:
+        rows = rows or (points, logs > -jnp.inf)
+        found, gaps, is_rounded = ring.around(_match, _merge, rows, samples, smallest)
+        found = tuple(array[: len(rows[0])] for array in found)
+    return Ties(*found, jnp.where(is_rounded.any(axis=0), gaps.min(axis=0) * _SAME * smallest, 0))  # type: ignore[call-arg]
+
+
+def _match(rows: Any, samples: tuple[Array, Array], index: Array, smallest: Array) -> Any:
+    """What `Ties` holds for each row. Then, as one row each: the least gaps, and which axes are mostly ties."""
+    points, logs = samples
+    n, live = len(points), (logs > -jnp.inf) & (index >= 0)
+    if rows is not None:
+        points, live = jnp.vstack([points, rows[0]]), jnp.hstack([live, rows[1]])
     cells = jnp.round(points / (_SAME * smallest) + 0.1234)
     cells = jnp.where(live[:, None], jnp.where(cells == 0, 0.0, cells), jnp.inf)
+    group = _first_equal(cells, live)
 
-    # Equal rows have equal hashes, so sorting by hash and then by index puts them side by side.
+    logs, own = jnp.where(live[:n], logs, -jnp.inf), group[:n]
+    top = jnp.full(len(group), -jnp.inf).at[own].max(logs)
+    log_weight = top + jnp.log(jnp.zeros(len(group)).at[own].add(jnp.where(live[:n], jnp.exp(logs - top[own]), 0)))
+    twins = jnp.zeros(len(group), jnp.int32).at[own].add(live[:n].astype(jnp.int32))
+    group = group if rows is None else group[n:]
+    first = jnp.where(twins[group] > 0, index[jnp.minimum(group, n - 1)], np.iinfo(np.int32).max)
+
+    gaps = jnp.diff(lax.sort(cells[:n].T, is_stable=False), axis=1)
+    is_gap = (gaps > 0) & (gaps < jnp.inf)
+    is_rounded = is_gap.any(axis=1) & (2 * (is_gap.sum(axis=1) + 1) <= live[:n].sum() + 1)
+    return (
+        (first, twins[group], log_weight[group]),
+        gaps.min(axis=1, where=is_gap, initial=jnp.inf)[None],
+        is_rounded[None],
+    )
+
+
+def _merge(a: Any, b: Any) -> Any:
+    found = tuple(merge(x, y) for merge, x, y in zip((jnp.minimum, jnp.add, jnp.logaddexp), a[0], b[0]))
+    return found, jnp.minimum(a[1], b[1]), a[2] | b[2]
+
+
+def _first_equal(cells: Array, live: Array) -> Array:
+    """For each live row, the first that equals it. Sorting by a hash, and then by index, puts equal rows together."""
+    count, d = cells.shape
     words = pack(cells, jnp.float32).bits.reshape(count, -1).astype(jnp.uint64)
     hashes = (words * (np.random.default_rng(0).integers(2**63, size=2 * d, dtype=np.uint64) * 2 + 1)).sum(axis=1)
     hashes = (hashes ^ hashes >> 29) * np.uint64(0xBF58476D1CE4E5B9)
     shift, index = count.bit_length(), jnp.arange(count, dtype=jnp.int32)
-    order = (lax.sort(hashes >> shift << shift | index.astype(jnp.uint64), is_stable=False) & (2**shift - 1)).astype(
-        jnp.int32
-    )
+    keys = lax.sort(hashes >> shift << shift | index.astype(jnp.uint64), is_stable=False)
+    order = (keys & (2**shift - 1)).astype(jnp.int32)
     ordered = cells[order]
     is_new = jnp.concatenate([jnp.ones(1, bool), (ordered[1:] != ordered[:-1]).any(axis=1)]) | ~live[order]
-    first = index.at[order].set(order[lax.cummax(jnp.where(is_new, index, 0))])
-
-    gaps = jnp.diff(lax.sort(cells.T, is_stable=False), axis=1)
-    is_gap = (gaps > 0) & (gaps < jnp.inf)
-    is_rounded = is_gap.any(axis=1) & (2 * (is_gap.sum(axis=1) + 1) <= live.sum() + 1)
-    return Ties(first, jnp.where(is_rounded, gaps.min(axis=1, where=is_gap, initial=jnp.inf) * _SAME * smallest, 0))
+    return index.at[order].set(order[lax.cummax(jnp.where(is_new, index, 0))])
 
 
 def is_too_narrow(window: Window, steps: Array, bandwidths: Array) -> Array:
