@@ -33,7 +33,8 @@ def tuning(kernel: Kernel = "xla", tile_scale: float = 1.0) -> Iterator[None]:
     Args:
         kernel: "xla" is plain XLA. "hopper" takes the Mosaic GPU kernels where the code is compiled for a GPU,
             which must then be an H100 or H200. "interpret" runs those kernels in Pallas's interpreter, for tests.
-        tile_scale: Multiplies the number of pairs in a tile on an accelerator. It has no effect on a CPU.
+            Both need JAX 0.11.2 or newer.
+        tile_scale: Multiplies the number of pairs in a tile on an accelerator. Plain XLA on a CPU ignores it.
 
     Example:
         >>> with pr.tuning(kernel="hopper"):

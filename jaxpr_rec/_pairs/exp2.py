@@ -1,7 +1,9 @@
-"""The exponential that the inner loops spend their time in."""
+"""The exponent and the exponential that the inner loops spend their time in."""
 
+import functools
 import math
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,34 @@ from jaxpr_rec._core.windows import horner
 from jaxpr_rec._pairs.tiles import larger
 
 LOG2_E = 1 / math.log(2)
+PRODUCT_FROM = 10  # features from which a matrix product is the faster form
 
 # The quartic with p(0) = 1 that has the least relative error to 2^f on [-1/2, 1/2]: 2.9e-6.
 _QUARTIC = np.array([1.0, 0.693124193, 0.240240986, 0.0559064247, 0.00958285304], np.float32)
 _TO_INTEGER = 1.5 * 2**23  # adding it leaves a whole number in the last bits of a float32
+
+
+class Side(NamedTuple):
+    """The queries or the samples of a tile."""
+
+    points: Array  # (d, parts, size) coordinates for differences, or features for a product
+    level: Any  # in log2: a sample's weight or a query's shift, unless the features hold it
+    key: Any  # a sample's index, or that of the sample that a query leaves out
+    scale: Array | None = None  # a sample's 1 / factor², for differences
+
+
+def by_differences(rows: Side, columns: Side) -> Array:
+    squares = [
+        functools.reduce(jnp.add, (a - b for a, b in zip(q, x))) ** 2 for q, x in zip(rows.points, columns.points)
+    ]
+    if columns.scale is not None:
+        squares = [columns.scale * sum(squares[1:], squares[0])]
+    exponent = functools.reduce(jnp.subtract, squares, columns.level)
+    return without_own(exponent if rows.level is None else exponent - rows.level, rows.key, columns.key)
+
+
+def without_own(exponent: Array, skip: Any, index: Any) -> Array:
+    return exponent if skip is None else jnp.where(skip == index, -jnp.inf, exponent)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

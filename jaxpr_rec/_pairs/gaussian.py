@@ -6,10 +6,10 @@ each result comes with a bound on its error.
 """
 
 import dataclasses
-import functools
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,33 +17,24 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxpr_rec._pairs import tiles
-from jaxpr_rec._pairs.exp2 import LOG2_E, exp2
+from jaxpr_rec._pairs import hopper, tiles
+from jaxpr_rec._pairs.exp2 import LOG2_E, PRODUCT_FROM, Side, by_differences, exp2, without_own
 from jaxpr_rec._pairs.problem import Problem, Weights, relative
 from jaxpr_rec._pairs.tiles import Shape, cut, every_pair, over_pairs, select
 
-_PRODUCT_FROM = 10  # features from which a matrix product is the faster form
 _WORST_ERROR = 8.0  # of an exponent, beyond which a lifted term could overflow
 _UNIT = math.sqrt(LOG2_E / 2)  # of these coordinates, in bandwidths
 _FAR = 1e15  # coordinates are clipped here, so that their squares are finite
 _ABSENT = -1e33  # the log-weight of a row that is not there
 _LIFT = 100  # terms are scaled by 2^100, which nearly doubles the range that they can fall through
-
-
-class _Side(NamedTuple):
-    """The queries or the samples of a tile."""
-
-    points: Array  # (d, parts, size) coordinates for differences, or features for a product
-    level: Any  # in log2: a sample's weight or a query's shift, unless the features hold it
-    key: Any  # a sample's index, or that of the sample that a query leaves out
-    scale: Array | None = None  # a sample's 1 / factor², for differences
+_CAP = 80  # of an exponent in the gradient's pass
 
 
 def log_sums(problem: Problem, pending: Array) -> tuple[Array, Array, Array]:
     """For one bandwidth: the log sums, which pending ones are good, and which were tried."""
     # Far from the middle the result would only be thrown away.
     typical = jnp.full(len(pending), problem.log_weight - 4)
-    by_product = problem.sizes[2] >= _PRODUCT_FROM
+    by_product = problem.sizes[2] >= PRODUCT_FROM
     tried = pending & (_error(problem, typical) < (1 if by_product else problem.allowed_error(typical)))
     log_sum, good = _judge(problem, _reduce(problem, tried), 0.0)
     return log_sum, good & tried, tried
@@ -73,18 +64,22 @@ def shared_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array]:
 
     Distances are computed once for all bandwidths. Terms are taken relative to the nearest sample's.
     """
-    m, n, _ = problem.sizes
+    m, n, d = problem.sizes
     count = len(problem.inverse)
     widest = problem.inverse[jnp.argmin(problem.inverse[:, 0])]
     rates = ((problem.inverse / widest) ** 2).mean(axis=1)
     flat = dataclasses.replace(problem, inverse=widest, weights=Weights(jnp.zeros(n), problem.weights.gains))
     nearest = _reduce(flat, pending, largest=True)
 
+    in_kernel = hopper.applies(problem.dtype, d)
     shape = tiles.tile_shape(m, n, rows=1024, unroll=16, pairs=2**20 // count, steps=max(4, count // 4))
+    shape = hopper.tile_shape(m, n) if in_kernel else shape
     chosen, rows, columns, walk = _arrange(flat, pending, shape, nearest)
     levels = cut(LOG2_E * problem.weights.logs, shape.columns).astype(problem.dtype)
 
-    def tile(rows: _Side, columns: tuple[_Side, Array], rates: Array) -> Array:
+    def tile(rows: Side, columns: tuple[Side, Array], rates: Array) -> Array:
+        if in_kernel:
+            return hopper.swept_sums(rows, columns[0], columns[1] + _LIFT, rates)
         exponents = _exponents(rows, columns[0]).reshape(-1, shape.lanes, shape.rows)
         levels = columns[1].reshape(-1, shape.lanes, 1)
 
@@ -105,13 +100,14 @@ def shared_log_sums(problem: Problem, pending: Array) -> tuple[Array, Array]:
 
 def shares(problem: Problem, pending: Array, log_sum: Array) -> tuple[Array, Array]:
     """Σ terms / exp(log_sum), which has the derivatives of the log sum, and the pending queries that it is good for."""
-    m, n, _ = problem.sizes
+    m, n, d = problem.sizes
     fixed, shift = lax.stop_gradient((problem, log_sum))
     # Slopes come from the product form whatever d is, and a bandwidth's loses distance² roundings.
     good = pending & (_error(fixed, shift, by_product=True) < 2**13 * jnp.finfo(problem.dtype).eps)
     shape = tiles.tile_shape(m, n, rows=512, unroll=1, pairs=2**20, steps=1)
+    shape = hopper.tile_shape(m, n, 2**17) if hopper.applies(problem.dtype, d) else shape
 
-    def tile(rows: tuple[_Side, Array], columns: tuple[_Side, Array, Array], _: None) -> Array:
+    def tile(rows: tuple[Side, Array], columns: tuple[Side, Array, Array], _: None) -> Array:
         smooth = (a.astype(rows[0].points.dtype) for a in (rows[1], *columns[1:]))
         return _sum_of_terms(rows[0], columns[0], *smooth)
 
@@ -135,20 +131,24 @@ def _reduce(
 ) -> Array:
     """Each query's largest exponent, or its sum of 2^(exponent - shift + lift)."""
     m, n, d = problem.sizes
-    by_product = d >= _PRODUCT_FROM
+    by_product = d >= PRODUCT_FROM
     shape = tiles.tile_shape(
-        m, n, rows=1024, unroll=16 if d <= 4 and not split else 4 if split and 4 < d < _PRODUCT_FROM else 8, pairs=2**20
+        m, n, rows=1024, unroll=16 if d <= 4 and not split else 4 if split and 4 < d < PRODUCT_FROM else 8, pairs=2**20
     )
+    in_kernel = hopper.applies(problem.dtype, d)
+    shape = hopper.tile_shape(m, n) if in_kernel else shape
     finish = (lambda exponent: exponent) if largest else partial(exp2, lift=_LIFT)
 
-    def tile(rows: _Side, columns: _Side, _: None) -> Array:
+    def tile(rows: Side, columns: Side, _: None) -> Array:
+        if in_kernel:
+            return hopper.largest(rows, columns) if largest else hopper.sums(rows, columns, _LIFT)
         if not by_product:
-            return tiles.fold(lambda *sides: finish(_by_differences(*sides)), rows, columns, shape, largest)
+            return tiles.fold(lambda *sides: finish(by_differences(*sides)), rows, columns, shape, largest)
 
-        def terms(block: _Side) -> list[Array]:
+        def terms(block: Side) -> list[Array]:
             exponents = _by_product(rows.points, block.points).reshape(shape.unroll, shape.lanes, -1)
             index = [None] * shape.unroll if block.key is None else block.key.reshape(shape.unroll, -1, 1)
-            return [finish(_without_own(exponents[u], rows.key, index[u])) for u in range(shape.unroll)]
+            return [finish(without_own(exponents[u], rows.key, index[u])) for u in range(shape.unroll)]
 
         total = tiles.fold_steps(terms, tiles.in_steps(columns, shape), largest)
         return total.max(axis=0) if largest else total.sum(axis=0)
@@ -184,39 +184,29 @@ def _squared_norms(points: Array) -> Array:
 
 def _arrange(
     problem: Problem, pending: Array, shape: Shape, shift: Array | None, split: bool = False
-) -> tuple[tiles.Selection, _Side, _Side, tiles.Walk]:
+) -> tuple[tiles.Selection, Side, Side, tiles.Walk]:
     """Tiles of the pending queries and of all samples, whose exponents are log2 weight - distance² - shift."""
     _, n, d = problem.sizes
     levels = jnp.maximum(LOG2_E * problem.weights.live_logs, _ABSENT)
     index = None if problem.skip is None else cut(jnp.arange(n, dtype=jnp.int32), shape.columns)
-    if d >= _PRODUCT_FROM:
+    if d >= PRODUCT_FROM and not hopper.applies(problem.dtype, d):
         q, x = _features(problem, problem.dtype, levels)
         if shift is not None:
             q, x = jnp.column_stack([q, shift]), jnp.column_stack([x, jnp.full(n, -1, x.dtype)])
         padding = np.where(np.arange(x.shape[1]) == d + 1, _ABSENT, 0)
-        rows, columns = _Side(q.T, None, problem.skip), _Side(_by_sample(x, shape, padding), None, index)
+        rows, columns = Side(q.T, None, problem.skip), Side(_by_sample(x, shape, padding), None, index)
     else:
         q, x = _local(problem, problem.dtype)
-        if split and problem.dtype != jnp.float64:
+        if split and problem.dtype != jnp.float64 and d < PRODUCT_FROM:
             q, x = (_in_two_floats(side) for side in _local(problem, jnp.float64))
         else:
             q, x = q[..., None], x[..., None]
         scale = None if problem.sharpness is None else cut(problem.sharpness**2, shape.columns)
-        rows = _Side(q.transpose(1, 2, 0), shift, problem.skip)
-        columns = _Side(cut(x.transpose(1, 2, 0), shape.columns), cut(levels, shape.columns, _ABSENT), index, scale)
+        rows = Side(q.transpose(1, 2, 0), shift, problem.skip)
+        columns = Side(cut(x.transpose(1, 2, 0), shape.columns), cut(levels, shape.columns, _ABSENT), index, scale)
     rows, columns = jax.tree.map(lambda a: a.astype(problem.dtype) if a.dtype == jnp.float64 else a, (rows, columns))
     chosen = select(pending, shape.rows)
     return chosen, chosen.take(rows), columns, every_pair(chosen.tiles_in_use, tiles.ceil_div(n, shape.columns))
-
-
-def _by_differences(rows: _Side, columns: _Side) -> Array:
-    squares = [
-        functools.reduce(jnp.add, (a - b for a, b in zip(q, x))) ** 2 for q, x in zip(rows.points, columns.points)
-    ]
-    if columns.scale is not None:
-        squares = [columns.scale * sum(squares[1:], squares[0])]
-    exponent = functools.reduce(jnp.subtract, squares, columns.level)
-    return _without_own(exponent if rows.level is None else exponent - rows.level, rows.key, columns.key)
 
 
 def _by_product(rows: Array, columns: Array) -> Array:
@@ -230,23 +220,19 @@ def _by_sample(features: Array, shape: Shape, padding: Any = 0) -> Array:
     return jnp.concatenate([features, filler]).reshape(-1, shape.columns * width)
 
 
-def _without_own(exponent: Array, skip: Any, index: Any) -> Array:
-    return exponent if skip is None else jnp.where(skip == index, -jnp.inf, exponent)
-
-
-def _exponents(rows: _Side, columns: _Side) -> Array:
+def _exponents(rows: Side, columns: Side) -> Array:
     """A whole tile, as (samples, queries)."""
     across = jax.tree.map(lambda a: a[..., None], columns)
     if columns.level is None:
-        return _without_own(_by_product(rows.points, columns.points), rows.key, across.key)
-    return _by_differences(rows, across)
+        return without_own(_by_product(rows.points, columns.points), rows.key, across.key)
+    return by_differences(rows, across)
 
 
 @jax.custom_jvp
-def _terms(rows: _Side, columns: _Side, row_features: Array, column_features: Array) -> Array:
+def _terms(rows: Side, columns: Side, row_features: Array, column_features: Array) -> Array:
     """A tile of terms over their query's sum. The features serve only the derivative."""
     # Only a sample of zero weight can exceed its query's sum, and its term must stay finite.
-    return exp2(tiles.smaller(_exponents(rows, columns), 80))
+    return exp2(tiles.smaller(_exponents(rows, columns), _CAP))
 
 
 @_terms.defjvp
@@ -256,26 +242,56 @@ def _terms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _sum_of_terms(rows: _Side, columns: _Side, row_features: Array, column_features: Array, gains: Array) -> Array:
-    return jnp.matmul(gains, _terms(rows, columns, row_features, column_features), precision="highest")
+def _sum_of_terms(rows: Side, columns: Side, row_features: Array, column_features: Array, gains: Array) -> Array:
+    tile = (rows, columns, row_features, column_features)
+    if hopper.applies(gains.dtype, len(row_features) - 2):
+        return _in_kernel(tile, gains[None])[0]
+    return jnp.matmul(gains, _terms(*tile), precision="highest")
+
+
+def _weighers(tile: tuple) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
+    """Functions that sum the terms times the samples' values: with samples along the last axis, and the first."""
+    row_features = tile[2]
+    if hopper.applies(row_features.dtype, len(row_features) - 2):
+        return partial(_in_kernel, tile), lambda values: _in_kernel(tile, values.T).T
+    terms = _terms(*tile)
+    return (
+        lambda values: jnp.matmul(values, terms, precision="highest"),
+        lambda values: jnp.einsum("ji,jf->if", terms, values, precision="highest"),
+    )
+
+
+def _in_strips(tile: tuple, values: Array) -> Array:
+    """`values @ terms` a strip of samples at a time, since a kernel's tile is too large to hold."""
+    rows, columns, row_features, column_features = tile
+    n = values.shape[1]
+    strips = tiles.in_steps((columns, column_features, values), Shape(0, n // math.gcd(n, 4096), 1, 0))
+
+    def strip(columns: Side, column_features: Array, values: Array) -> Array:
+        return jnp.matmul(values, _terms(rows, columns, row_features, column_features), precision="highest")
+
+    return tiles.fold_steps(lambda block: [jax.checkpoint(strip)(*block)], strips)
+
+
+_in_kernel = partial(hopper.weighted_sums, _in_strips, _CAP)
 
 
 @partial(_sum_of_terms.defjvp, symbolic_zeros=True)
 def _sum_of_terms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """One thin matrix product gives the slopes in all of a query's features, and one a sample's and its gain."""
     (*_, row_features, column_features, gains), (*_, d_rows, d_columns, d_gains) = primals, tangents
-    terms, shape = _terms(*primals[:-1]), (len(gains), len(row_features))
-    slope = jnp.zeros(terms.shape[1], terms.dtype)
+    (weigh, weigh_by_sample), shape = _weighers(primals[:-1]), (len(gains), len(row_features))
+    slope = jnp.zeros(row_features.shape[1], gains.dtype)
     if not isinstance(d_rows, SymbolicZero):
         weighted = column_features.reshape(shape).T * (gains / LOG2_E)
-        slope += (d_rows * jnp.matmul(weighted, terms, precision="highest")).sum(0)
+        slope += (d_rows * weigh(weighted)).sum(0)
     moved, partners = [], []
     if not isinstance(d_columns, SymbolicZero):
         moved, partners = [d_columns.reshape(shape) * (gains[:, None] / LOG2_E)], [row_features.T]
     if not isinstance(d_gains, SymbolicZero):
         moved, partners = [*moved, d_gains[:, None]], [*partners, jnp.ones_like(slope)[:, None]]
     if moved:
-        slope += (jnp.hstack(partners) * jnp.einsum("ji,jf->if", terms, jnp.hstack(moved), precision="highest")).sum(1)
+        slope += (jnp.hstack(partners) * weigh_by_sample(jnp.hstack(moved))).sum(1)
     return _sum_of_terms(*primals), slope
 
 
@@ -304,10 +320,15 @@ def _error(
     # By Jensen's inequality the mean of u²/2 over the terms, weighted by their size, is at most this.
     depth = jnp.maximum(problem.log_weight - log_sum, 0) + 1
     u = jnp.sqrt(2 * depth)
-    if by_product or d >= _PRODUCT_FROM:
+    in_kernel = hopper.applies(problem.dtype, d)
+    if by_product or d >= PRODUCT_FROM:
         widest = 1.0 if problem.sharpness is None else 1 / problem.sharpness.min()
         x = jnp.minimum(q + u * sharpest * widest, x.max())
-        error = (2 + min(d / 4, 2 * math.sqrt(d))) * q * x + 1.5 * (q + x) ** 2 + (4 + roundings) * depth
+        # Tensor cores lose 8 roundings to the split of their operands, and truncate as they add.
+        of_product = 14 + d / 3 if in_kernel and d >= PRODUCT_FROM else 2 + min(d / 4, 2 * math.sqrt(d))
+        error = of_product * q * x + 1.5 * (q + x) ** 2 + (4 + roundings) * depth
     else:
         error = 2 * q * u * (2.0**-22 if split and problem.dtype != jnp.float64 else 1) + (d + 4 + roundings) * depth
+    if in_kernel:  # which lifts an exponent before it is complete: each rounding near 100 is worth 64 ln 2 near 1
+        error += 45 * (d + 1 if d < PRODUCT_FROM else 4)
     return float(jnp.finfo(problem.dtype).eps) / 2 * error

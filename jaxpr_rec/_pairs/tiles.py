@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpr_rec._core import tuning
 from jaxpr_rec._core.opaque import Call, Role, platform
 from jaxpr_rec._core.pytree import rebuilder
 
@@ -97,12 +98,14 @@ def even_size(total: int, most: int, multiple: int = 1) -> int:
 
 def scaled(size: int, factor: int = 64) -> int:
     """A step's size on CPU, grown for an accelerator, where each step is a kernel launch and must be long."""
-    return size if platform() == "cpu" else size * factor
+    return size if platform() == "cpu" else max(size, int(size * factor * tuning.current().tile_scale))
 
 
 def tile_shape(m: int, n: int, *, rows: int, unroll: int, pairs: int, steps: int = 64) -> Shape:
     """The shape that suits the platform and the sizes, given a CPU's best rows in a tile and pairs in a step."""
-    rows, pairs = scaled(rows, 8), scaled(pairs)
+    pairs = scaled(pairs)
+    if platform() != "cpu":  # the host decides after each row tile whether to go on, so few samples need tall tiles
+        rows = max(8 * rows, pairs // max(n, 64))
     rows = ceil_div(even_size(m, rows), 16) * 16
     unroll = max(1, min(unroll, n // 64, m * n // 2**15))
     # A loop of one step would be inlined, and fused into the slow reduction that follows it.
