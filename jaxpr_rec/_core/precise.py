@@ -88,7 +88,7 @@ def precise(x: Any) -> Precise:
     >>> seconds = 1.7e9 + np.array([0.0, 10.0, 20.0])
     >>> score = jax.jit(lambda x, h: pr.density.fit_parzen(x, h).loo_logpdf().mean())
     >>> print(f"{score(pr.precise(seconds), 8.0):.3f}")
-    -4.180
+    -4.181
     """
     return on_device(as_precise(x, "x"))
 
@@ -176,8 +176,8 @@ def _remainder(x: np.ndarray, wide: np.ndarray) -> np.ndarray | None:
     if x.dtype.itemsize < 8 or x.dtype == np.float64 or not x.size:
         return None
     if x.dtype.kind == "f":
-        with np.errstate(invalid="ignore"):
-            rest = np.nan_to_num(x - wide)
+        with np.errstate(invalid="ignore", over="ignore"):
+            rest = np.nan_to_num((x - wide).astype(np.float32), posinf=0, neginf=0)
     elif max(int(x.max()), -int(x.min())) <= _LAST_EXACT_INTEGER:
         return None
     else:

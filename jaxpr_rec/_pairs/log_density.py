@@ -18,7 +18,7 @@ from jaxpr_rec._pairs.problem import Problem, make_problem
 from jaxpr_rec._pairs.request import Queries, Request, Result, result_type, screen
 from jaxpr_rec._pairs.ways import Progress
 
-_PART = 2e9  # nanoseconds of an eager job between two chances to stop it
+_PART = 2 * 10**9  # nanoseconds of an eager job between two chances to stop it
 
 
 def log_density(request: Request, queries: Queries) -> Result:

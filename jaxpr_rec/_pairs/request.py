@@ -22,7 +22,7 @@ class Request:
     tolerance: Array
     method: str = static()
     dtype: Any = static()
-    is_shard: bool = static(default=False)  # of a mixture that has been checked as a whole
+    is_derived: bool = static(default=False)  # from a mixture that is known to have enough rows to leave one out
 
 
 class Queries(NamedTuple):
@@ -66,7 +66,7 @@ def tolerance_check(tolerance: Precise, dtype: Any) -> Check:
 
 def screen(request: Request, queries: Queries) -> tuple[Array, Array]:
     """Which queries to compute, and the value of the others. For use inside `in_float64`."""
-    least_rows = 1 if queries.skip is None or request.is_shard else 2
+    least_rows = 1 if queries.skip is None or request.is_derived else 2
     tolerance = tolerance_check(Precise(request.tolerance), request.dtype)
     ok = request.mixture.status(tolerance, least_rows=least_rows) == Status.OK
     finite = jnp.isfinite(queries.points.wide()).all(axis=1)

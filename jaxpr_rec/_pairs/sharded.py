@@ -89,7 +89,7 @@ def _shard_sums(on_one_device: Any, request: Request, queries: Queries, shard: A
         is_here = (skip >= 0) & (skip < len(index)) & (queries.skip >= 0)
         is_all_left_out = is_here & (live.sum() == 1) & live[skip]
         skip = jnp.where(is_here & ~is_all_left_out, skip, -1)
-    request = dataclasses.replace(request, mixture=mixture, is_shard=True)
+    request = dataclasses.replace(request, mixture=mixture, is_derived=True)
     result = on_one_device(request, Queries(points, skip, queries.wanted))
 
     unit = lax.stop_gradient(jnp.log(given.max()) if is_linear else given.max())

@@ -1,33 +1,26 @@
 """Cross-validation over many bandwidths."""
 
 import dataclasses
-import math
 import warnings
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpr_rec._core.checks import Check, as_column, as_queries, one_of, require
+from jaxpr_rec._core.checks import one_of
 from jaxpr_rec._core.opaque import in_float64, is_eager
 from jaxpr_rec._core.precise import Precise, as_precise, float_type, on_device, pack
-from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree
 from jaxpr_rec._core.report import Report, Status
-from jaxpr_rec._core.windows import self_overlap
-from jaxpr_rec._pairs import tiles
-from jaxpr_rec._pairs.evaluate import Routes, count_routes, row_numbers
-from jaxpr_rec._pairs.log_density import log_density
-from jaxpr_rec._pairs.mixture import Mixture, make_mixture, require_two_rows, rows_check, weight_checks, with_bandwidths
-from jaxpr_rec._pairs.problem import Weights, as_weights, clean_samples, middle, relative
-from jaxpr_rec._pairs.request import Queries, Request, Result, make_request, tolerance_check
+from jaxpr_rec._pairs.evaluate import Routes
+from jaxpr_rec._pairs.mixture import make_mixture, with_bandwidths
+from jaxpr_rec._pairs.request import Request, make_request, tolerance_check
 from jaxpr_rec.density import _ties
-
-_SUMS_AT_ONCE = 2**23  # more are done in groups of bandwidths, to bound the memory
-_NEARBY = math.log(2.5)  # how far from the tie-free optimum a peak of the plain score counts as the same one
+from jaxpr_rec.density._scoring import Rows, log_squares, means, scored_rows
+from jaxpr_rec.density._ties import Untied
 
 
 @pytree
@@ -77,35 +70,6 @@ class Sweep:
         return f"Sweep(best={describe(self.best)}, scores={describe(self.scores)}, report={self.report})"
 
 
-class _Rows(NamedTuple):
-    """The rows that are scored."""
-
-    points: Precise
-    weights: Precise | None
-    log_weights: Precise | None
-    skip: Any
-
-    def checks(self) -> list[Check]:
-        weighting = weight_checks(self.weights, None, prefix="held_out_")
-        return [*weighting, rows_check(Status.BAD_QUERIES, "held_out", self.points, self.weights, self.log_weights)]
-
-    def as_weights(self) -> Weights:
-        if self.weights is None and self.log_weights is None:
-            # The barrier keeps XLA from folding reductions over these constants, which takes it seconds.
-            return lax.optimization_barrier(Weights(jnp.zeros(len(self.points)), jnp.ones(len(self.points))))
-        return as_weights(self.weights, self.log_weights)
-
-
-class _Untied(NamedTuple):
-    """The same sweep with equal samples merged into one, which each scored row leaves out."""
-
-    log_weights: Precise
-    rows: _Rows
-    share: Array
-    steps: Precise
-    log_scale: Precise  # of a least-squares term, see `_untie`
-
-
 def sweep(
     x: Any,
     bandwidths: Any,
@@ -151,16 +115,24 @@ def sweep(
     bandwidths = on_device(as_precise(bandwidths, "bandwidths"))
     mixture = make_mixture(x, window=window, radial=radial, weights=weights, log_weights=log_weights)
     mixture = with_bandwidths(mixture, bandwidths)
-    mixture, rows = on_device((mixture, _scored_rows(mixture, held_out, held_out_weights)))
+    mixture, rows = on_device((mixture, scored_rows(mixture, held_out, held_out_weights)))
     request, in_logs = make_request(mixture, method, tolerance), criterion == "likelihood"
 
-    plain, routes = _means(request, rows, in_logs)
-    squares = None if in_logs else _log_squares(request)
+    squares = None if in_logs else log_squares(request)
     fixed, fixed_rows = jax.tree.map(_fixed, (request, rows))
-    untied, tie_free = _untie(fixed.mixture, fixed_rows), jax.tree.map(_fixed, plain)
-    if not is_concrete(untied.share) or untied.share > 0:
-        merged = dataclasses.replace(fixed.mixture, weights=None, log_weights=untied.log_weights)
-        tie_free, _ = _means(dataclasses.replace(fixed, mixture=merged), untied.rows, in_logs)
+    untied = _ties.untie(fixed.mixture, fixed_rows)
+
+    def reweighted(log_weights: Precise, rows: Rows) -> tuple[Precise, Routes]:
+        mixture = dataclasses.replace(fixed.mixture, weights=None, log_weights=log_weights)
+        return means(dataclasses.replace(fixed, mixture=mixture, is_derived=True), rows, in_logs)
+
+    if is_concrete(untied.share) and untied.share == 0:
+        plain, routes = means(request, rows, in_logs)
+        tie_free = jax.tree.map(_fixed, plain)
+    else:
+        tie_free, _ = reweighted(*untied.merged)
+        # In the same form as that sweep, the plain one needs nothing compiled anew.
+        plain, routes = reweighted(*untied.plain) if is_eager((request, rows)) else means(request, rows, in_logs)
 
     scores, best, index, status, corrected = _choose(request, rows, plain, tie_free, squares, untied, bandwidths.shape)
     report = SweepReport(status, untied.share, corrected, routes)
@@ -173,131 +145,14 @@ def _fixed(leaf: Any) -> Any:
     return leaf if is_concrete(leaf) else lax.stop_gradient(leaf)
 
 
-def _scored_rows(mixture: Mixture, held_out: Any, held_out_weights: Any) -> _Rows:
-    if held_out is None:
-        if held_out_weights is not None:
-            raise ValueError("held_out_weights needs held_out. Weigh the samples with weights.")
-        require_two_rows(mixture)
-        return _Rows(mixture.samples, mixture.weights, mixture.log_weights, row_numbers(mixture.samples))
-    points, _ = as_queries(held_out, mixture.samples.shape[1], "held_out")
-    if not len(points):
-        raise ValueError("held_out must have at least one row. Leave it out to score by leave-one-out.")
-    rows = _Rows(points, as_column(held_out_weights, len(points), "held_out_weights"), None, None)
-    require(rows.checks())
-    return rows
-
-
-def _means(request: Request, rows: _Rows, in_logs: bool) -> tuple[Precise, Routes]:
-    """For each bandwidth, the rows' weighted mean log density, or else the log of their mean density."""
-    bandwidths, count = request.mixture.bandwidth, request.mixture.bandwidth_count
-    queries = Queries(rows.points, rows.skip, _live(rows))
-
-    def of_group(group: Precise) -> tuple[Precise, Routes]:
-        mixture = dataclasses.replace(request.mixture, bandwidth=group)
-        return _mean(log_density(dataclasses.replace(request, mixture=mixture), queries), rows, in_logs)
-
-    size = tiles.even_size(count, max(1, _SUMS_AT_ONCE // len(rows.points)))
-    if size == count:
-        means, routes = of_group(bandwidths)
-    else:
-        groups = np.minimum(np.arange(tiles.ceil_div(count, size) * size), count - 1).reshape(-1, size)
-        if is_eager((request, rows)):
-            found = jax.tree.map(
-                lambda *parts: jnp.stack(parts), *(of_group(bandwidths[group]) for group in with_bar(groups, "sweep"))
-            )
-        else:
-            found = lax.map(jax.checkpoint(of_group), bandwidths[groups])
-        means, routes = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:count], found)
-    return means, _total(routes)
-
-
-@jax.jit
-def _live(rows: _Rows) -> Array:
-    return in_float64(lambda rows: rows.as_weights().gains != 0, rows)
-
-
-@jax.jit
-def _total(routes: Routes) -> Routes:
-    return jax.tree.map(jnp.sum, routes)
-
-
-@partial(jax.jit, static_argnums=2)
-def _mean(result: Result, rows: _Rows, in_logs: bool) -> tuple[Precise, Routes]:
-    dtype = float_type()
-
-    def mean(inputs: tuple[Precise, _Rows]) -> Precise:
-        values, weights = inputs[0].wide(), inputs[1].as_weights()
-        shares = (weights.linear / weights.linear.sum())[:, None]
-        values = jnp.where(weights.live[:, None], values, 0 if in_logs else -jnp.inf)
-        empty = values == -jnp.inf
-        if in_logs:
-            return pack(
-                jnp.where(empty.any(axis=0), -jnp.inf, (shares * jnp.where(empty, 0, values)).sum(axis=0)), dtype
-            )
-        top = lax.stop_gradient(jnp.where(empty.all(axis=0), 0, values.max(axis=0)))
-        total = (shares * jnp.exp(values - top)).sum(axis=0)
-        return pack(jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, total))), dtype)
-
-    return in_float64(mean, (result.value, rows)), jax.vmap(count_routes, 1)(result.way, result.redone)
-
-
-def _log_squares(request: Request) -> Precise:
-    """log ∫ p², which is the samples' mean density under the window's overlap with itself."""
-    mixture = request.mixture
-    window, widening = self_overlap(mixture.window, mixture.samples.shape[1])
-    overlapping = dataclasses.replace(mixture, window=window, bandwidth=_times(mixture.bandwidth, widening))
-    rows = _Rows(mixture.samples, mixture.weights, mixture.log_weights, None)
-    return _means(dataclasses.replace(request, mixture=overlapping), rows, in_logs=False)[0]
-
-
-@partial(jax.jit, static_argnums=1)
-def _times(values: Precise, factor: float) -> Precise:
-    dtype = float_type()
-    return in_float64(lambda values: pack(values.wide() * factor, dtype), values)
-
-
-@jax.jit
-def _untie(mixture: Mixture, rows: _Rows) -> _Untied:
-    dtype, n = float_type(), len(mixture.samples)
-
-    def untie(inputs: tuple[Mixture, _Rows]) -> Any:
-        mixture, rows = inputs
-        samples, weights = lax.optimization_barrier(clean_samples(mixture))
-        scored, smallest = rows.as_weights(), mixture.bandwidth.wide().min(axis=0)
-        few = np.arange(0, n, -(-n // 63))
-        origin = middle(samples.piece(lambda a: a[few]), weights.live[few]).T
-        columns = relative(samples.rows, origin), weights.live_logs
-        ties = _ties.find(None, columns, smallest)
-        merged = jnp.where(weights.live & (ties.first == jnp.arange(n)), ties.log_weight, -jnp.inf)
-        if rows.skip is None:
-            held = _ties.find((relative(rows.points.parts(), origin), scored.live), columns, smallest)
-            ties, skip, is_tied, logs = (
-                held,
-                jnp.where(held.twins > 0, held.first, -1),
-                held.twins > 0,
-                scored.live_logs,
-            )
-        else:
-            skip, is_tied, logs = rows.skip, ties.twins > 1, merged
-        share = scored.linear.sum(where=is_tied) / scored.linear.sum()
-        # A rounded row's twins are other draws, so its estimate keeps their weight in its denominator. That
-        # changes a mean of logs by a constant, and a mean of densities by about this factor.
-        left_out = jnp.exp(ties.log_weight - jax.nn.logsumexp(merged))
-        log_scale = jnp.where((ties.steps > 0).all(), jnp.log1p(-(jax.nn.softmax(logs) * left_out).sum()), 0)
-        return skip, share.astype(dtype), *(pack(a, dtype) for a in (merged, logs, ties.steps, log_scale))
-
-    skip, share, merged, logs, steps, log_scale = in_float64(untie, (mixture, rows))
-    return _Untied(merged, _Rows(rows.points, None, logs, skip), share, steps, log_scale)
-
-
 @partial(jax.jit, static_argnums=6)
 def _choose(
     request: Request,
-    rows: _Rows,
+    rows: Rows,
     plain: Precise,
     tie_free: Precise,
     squares: Precise | None,
-    untied: _Untied,
+    untied: Untied,
     shape: tuple[int, ...],
 ) -> tuple[Array, Precise, Array, Array, Array]:
     """The scores, the best bandwidth, its index, the status, and whether ties moved it."""
@@ -308,7 +163,7 @@ def _choose(
         mixture, steps = request.mixture, untied.steps.wide()
         given = mixture.bandwidth.wide()
         bandwidths = lax.stop_gradient(given) * jnp.ones(mixture.samples.shape[1])
-        guide = tie_free.wide() - jnp.where(untied.share > 0, _ties.log_hole(mixture.window, steps, bandwidths), 0)
+        guide = tie_free.wide() - _ties.log_hole(mixture.window, steps * (untied.share > 0), bandwidths)
         scores = merit = plain.wide()
         if squares is not None:
             unit = lax.stop_gradient(squares.wide().min())  # keeps the ranking where densities leave float64's range
@@ -317,7 +172,7 @@ def _choose(
             )
             scores = -merit * jnp.exp(unit)
         allowed = ~_ties.is_too_narrow(mixture.window, steps, bandwidths)
-        index = _best_index(*lax.stop_gradient((merit, guide)), allowed, jnp.log(bandwidths), untied.share > 0)
+        index = _ties.best_index(*lax.stop_gradient((merit, guide)), allowed, jnp.log(bandwidths), untied.share > 0)
 
         checks = [*rows.checks(), tolerance_check(Precise(request.tolerance), dtype)]
         status = mixture.status(*checks, least_rows=1 if rows.skip is None else 2)
@@ -337,21 +192,3 @@ def _choose(
         )
 
     return in_float64(choose, (request, rows, plain, tie_free, squares, untied))
-
-
-def _best_index(merit: Array, guide: Array, allowed: Array, logs: Array, has_ties: Array) -> Array:
-    """The peak of `merit` nearest the optimum of `guide`, if it has one nearby, and else that optimum."""
-    volumes = logs.sum(axis=1)
-    allowed = (merit > -jnp.inf) & jnp.where(allowed.any(), allowed, volumes == volumes.max())
-    usable = allowed & (guide > -jnp.inf)
-    anchor = jnp.argmax(
-        jnp.where(usable.any(), jnp.where(usable, guide, -jnp.inf), jnp.where(allowed, merit, -jnp.inf))
-    )
-    # A peak beats everything as near to it as the next smaller and the next larger bandwidth, and has a smaller one.
-    apart = jnp.abs(logs - logs[:, None]).max(axis=-1)
-    smaller = (logs <= logs[:, None]).all(axis=-1) & (apart > 0)
-    below, above = (apart.min(axis=1, where=side, initial=jnp.inf) for side in (smaller, smaller.T))
-    beside = jnp.where(smaller, apart <= 1.001 * below[:, None], apart <= 1.001 * above[:, None])
-    is_peak = allowed & smaller.any(axis=1) & ~(beside & (merit > merit[:, None])).any(axis=1)
-    distances = jnp.where(is_peak, apart[anchor], jnp.inf)
-    return jnp.where(has_ties & (distances.min() <= _NEARBY), jnp.argmin(distances), anchor)

@@ -4,21 +4,40 @@ A row whose twin stays in the sample rewards ever smaller bandwidths. Leaving th
 reward. For rounded data that also cuts a hole, one cell wide, out of the window, which `log_hole` makes up for.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpr_rec._core.precise import pack
+from jaxpr_rec._core.opaque import in_float64
+from jaxpr_rec._core.precise import Precise, float_type, pack
 from jaxpr_rec._core.windows import Window
 from jaxpr_rec._pairs import ring
+from jaxpr_rec._pairs.mixture import Mixture
+from jaxpr_rec._pairs.problem import clean_samples, middle, relative
+from jaxpr_rec.density._scoring import Rows
 
 _SAME = 1e-9  # of the smallest bandwidth: rows that differ by less differ by arithmetic noise
 _SMOOTH = 0.6  # of the rounding step: a window with a smaller standard deviation shows the rounding as ripples
 
 
-class Ties(NamedTuple):
+_NEARBY = math.log(2.5)  # how far from the tie-free optimum a peak of the plain score counts as the same one
+
+
+class Untied(NamedTuple):
+    """Two sweeps, each as the samples' log-weights and the rows to score."""
+
+    merged: tuple[Precise, Rows]  # equal samples are one, which each row that equals it leaves out
+    plain: tuple[Precise, Rows]
+    share: Array  # of the scored weight that has a twin among the samples
+    steps: Precise
+    log_scale: Precise  # of the merged sweep's mean density
+
+
+class _Ties(NamedTuple):
     """The live samples that equal each row."""
 
     first: Any  # the index of the first
@@ -27,7 +46,63 @@ class Ties(NamedTuple):
     steps: Any  # for each axis, the step that it is rounded to, or 0
 
 
-def find(rows: tuple[Array, Array] | None, samples: tuple[Array, Array], smallest: Array) -> Ties:
+@jax.jit
+def untie(mixture: Mixture, rows: Rows) -> Untied:
+    dtype, n = float_type(), len(mixture.samples)
+
+    def merge(inputs: tuple[Mixture, Rows]) -> Any:
+        mixture, rows = inputs
+        samples, weights = lax.optimization_barrier(clean_samples(mixture))
+        scored, smallest = rows.as_weights(), mixture.bandwidth.wide().min(axis=0)
+        few = np.arange(0, n, -(-n // 63))
+        origin = middle(samples.piece(lambda a: a[few]), weights.live[few]).T
+        columns = relative(samples.rows, origin), weights.live_logs
+        ties = _find(None, columns, smallest)
+        merged = jnp.where(weights.live & (ties.first == jnp.arange(n)), ties.log_weight, -jnp.inf)
+        is_tied, logs, skips = ties.twins > 1, merged, (rows.skip, rows.skip)
+        if rows.skip is None:
+            ties = _find((relative(rows.points.parts(), origin), scored.live), columns, smallest)
+            is_tied, logs = ties.twins > 0, scored.live_logs
+            skips = jnp.where(is_tied, ties.first, -1), jnp.full_like(ties.first, -1)
+        share = scored.linear.sum(where=is_tied) / scored.linear.sum()
+        # A rounded row's twins are other draws, so its estimate keeps their weight in its denominator. That
+        # changes a mean of logs by a constant, and a mean of densities by about this factor.
+        left_out = jnp.exp(ties.log_weight - jax.nn.logsumexp(merged))
+        log_scale = jnp.where((ties.steps > 0).all(), jnp.log1p(-(jax.nn.softmax(logs) * left_out).sum()), 0)
+        wide = (merged, weights.live_logs), (logs, scored.live_logs), ties.steps, log_scale
+        return skips, share.astype(dtype), *jax.tree.map(lambda a: pack(a, dtype), wide)
+
+    skips, share, sample_logs, row_logs, steps, log_scale = in_float64(merge, (mixture, rows))
+    merged, plain = ((sample_logs[k], Rows(rows.points, None, row_logs[k], skips[k])) for k in range(2))
+    return Untied(merged, plain, share, steps, log_scale)
+
+
+def best_index(merit: Array, guide: Array, allowed: Array, logs: Array, has_ties: Array) -> Array:
+    """The peak of `merit` nearest the optimum of `guide`, if it has one nearby, and else that optimum.
+
+    `logs` holds the logs of the (b, d) bandwidths.
+    """
+    volumes = logs.sum(axis=1)
+    allowed = (merit > -jnp.inf) & jnp.where(allowed.any(), allowed, volumes == volumes.max())
+    usable = allowed & (guide > -jnp.inf)
+    anchor = jnp.argmax(
+        jnp.where(jnp.where(usable.any(), usable, allowed), jnp.where(usable.any(), guide, merit), -jnp.inf)
+    )
+
+    def is_peak(candidate: tuple[Array, Array]) -> Array:
+        """It has a smaller neighbour, and beats everything as near as the next smaller and the next larger."""
+        own, own_merit = candidate
+        apart = jnp.abs(logs - own).max(axis=1)
+        smaller, larger = ((side.all(axis=1) & (apart > 0)) for side in (logs <= own, logs >= own))
+        below, above = (apart.min(where=side, initial=jnp.inf) for side in (smaller, larger))
+        return smaller.any() & ~((apart <= 1.001 * jnp.where(smaller, below, above)) & (merit > own_merit)).any()
+
+    peaks = allowed & lax.map(is_peak, (logs, merit), batch_size=len(logs) if len(logs) <= 512 else 64)
+    distances = jnp.where(peaks, jnp.abs(logs - logs[anchor]).max(axis=1), jnp.inf)
+    return jnp.where(has_ties & (distances.min() <= _NEARBY), jnp.argmin(distances), anchor)
+
+
+def _find(rows: tuple[Array, Array] | None, samples: tuple[Array, Array], smallest: Array) -> _Ties:
     """Match rows, as (points, live), or else the samples themselves, with samples, as (points, log-weights).
 
     Points are measured from among the samples. `smallest` is the smallest bandwidth on each axis.
@@ -39,11 +114,12 @@ def find(rows: tuple[Array, Array] | None, samples: tuple[Array, Array], smalles
         rows = rows or (points, logs > -jnp.inf)
         found, gaps, is_rounded = ring.around(_match, _merge, rows, samples, smallest)
         found = tuple(array[: len(rows[0])] for array in found)
-    return Ties(*found, jnp.where(is_rounded.any(axis=0), gaps.min(axis=0) * _SAME * smallest, 0))  # type: ignore[call-arg]
+    steps = jnp.where(is_rounded.any(axis=0), gaps.min(axis=0) * _SAME * smallest, 0)
+    return _Ties(found[0], found[1], found[2], steps)
 
 
 def _match(rows: Any, samples: tuple[Array, Array], index: Array, smallest: Array) -> Any:
-    """What `Ties` holds for each row. Then, as one row each: the least gaps, and which axes are mostly ties."""
+    """What `_Ties` holds for each row. Then, as one row each: the least gaps, and which axes are mostly ties."""
     points, logs = samples
     n, live = len(points), (logs > -jnp.inf) & (index >= 0)
     if rows is not None:
@@ -111,5 +187,5 @@ def log_hole(window: Window, steps: Array, bandwidths: Array) -> Array:
     middle = (height(jnp.zeros(())) ** (1 / d if window.radial else 1) * width / mass).prod(axis=1)
     if window.radial:  # whose sum over the lattice is taken as its integral
         return jnp.log(jnp.maximum(1 - middle, 1e-3))
-    on_lattice = height(width[..., None] * np.arange(-2048, 2049)).sum(axis=-1) * width / mass
-    return jnp.log(jnp.maximum(jnp.where(width > 1 / 64, on_lattice, 1).prod(axis=1) - middle, 1e-300))
+    on_lattice = height(width[..., None] * np.arange(-256, 257)).sum(axis=-1) * width / mass
+    return jnp.log(jnp.maximum(jnp.where(width > 1 / 24, on_lattice, 1).prod(axis=1) - middle, 1e-300))

@@ -1,0 +1,26 @@
+"""The examples in the docstrings and in the manual run."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxpr_rec as pr
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python\n" in page.read_text()]
+
+
+def test_docstrings():
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(pr.__path__, "jaxpr_rec.")]
+    results = [doctest.testmod(module, extraglobs={"pr": pr}) for module in modules]
+    assert sum(result.attempted for result in results) > 10 and not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(compile(code, page.name, "exec"), {})
