@@ -13,8 +13,8 @@ _TABLE_SIZE = 2049
 _NEGLIGIBLE = 1e-10  # of the peak
 
 
-def support_radius(function: Callable[..., Any]) -> float:
-    """The |u| beyond which the window is zero, or infinity. Raises if it is not a usable window."""
+def peak(function: Callable[..., Any], log: bool) -> float:
+    """About the largest value of a window, or of its log. Raises if it is not a usable window."""
     try:
         both_sides = np.stack([_evaluate(function, _PROBES), _evaluate(function, -_PROBES)])
     except (TypeError, ValueError, jax.errors.UnexpectedTracerError) as error:
@@ -23,14 +23,20 @@ def support_radius(function: Callable[..., Any]) -> float:
         ) from error
     if both_sides.shape != (2, len(_PROBES)):
         raise ValueError("window must be elementwise: it must return one value for each entry of its argument.")
-    usable = np.isfinite(both_sides) & (both_sides >= 0)
+    usable = (both_sides < math.inf) & (both_sides >= (-math.inf if log else 0))
     if not usable.all():
         side, probe = np.argwhere(~usable)[0]
         where = _PROBES[probe] * (-1) ** side
-        raise ValueError(
-            f"window must be finite and not negative, but at u={where:.3g} it is {both_sides[side, probe]}."
-        )
-    last = int(np.flatnonzero(both_sides.any(axis=0)).max(initial=0))
+        wanted = "must not be NaN or +inf" if log else "must be finite and not negative"
+        raise ValueError(f"window {wanted}, but at u={where:.3g} it is {both_sides[side, probe]}.")
+    if both_sides.max() == (-math.inf if log else 0):
+        raise ValueError("window must be positive somewhere, but is zero at every u that was tried.")
+    return float(both_sides.max())
+
+
+def support_radius(function: Callable[..., Any]) -> float:
+    """The |u| beyond which the window is zero, or infinity."""
+    last = int(np.flatnonzero(_evaluate(function, _PROBES) + _evaluate(function, -_PROBES))[-1])
     if last == len(_PROBES) - 1:
         return math.inf
     inside, outside = _PROBES[last : last + 2]

@@ -78,22 +78,27 @@ def as_window(window: Any, radial: bool, d: int) -> Window:
 def custom_window(function: Curve, *, log: bool = False) -> Window:
     """Make a window from an elementwise JAX function φ(u) ≥ 0. It is scaled to integrate to 1 for you.
 
-        Passing the function itself as `window=` does the same. Call this to pass `log=True`, which says that the
-        function gives log φ(u): far tails then stay finite where φ would underflow.
+    Passing the function itself as `window=` does the same. Call this to pass `log=True`, which says that the
+    function gives log φ(u): far tails then stay finite where φ would underflow.
 
-        >>> import jax
-    import jax.numpy as jnp, jaxpr_rec as pr
-        >>> logistic = pr.density.custom_window(lambda u: -2 * jnp.logaddexp(u / 2, -u / 2), log=True)
-        >>> print(f"{pr.density.fit_parzen([0.0], 1.0, window=logistic).logpdf(2000.0):.1f}")
-        -2000.0
+    >>> import jax.numpy as jnp, jaxpr_rec as pr
+    >>> logistic = pr.density.custom_window(lambda u: -2 * jnp.logaddexp(u / 2, -u / 2), log=True)
+    >>> print(f"{pr.density.fit_parzen([0.0], 1.0, window=logistic).logpdf(2000.0):.1f}")
+    -2000.0
     """
-    density = (lambda u: jnp.exp(function(u))) if log else function
+    peak = quadrature.peak(function, log)
+
+    def curve(u: Array) -> Array:
+        """With a peak near 1, like the built-in windows, so that a product over the axes stays in range."""
+        return function(u) - peak if log else function(u) / peak
+
+    density = (lambda u: jnp.exp(curve(u))) if log else curve
     radius = quadrature.support_radius(density)
     log_moment = functools.cache(functools.partial(quadrature.log_moment, density, radius))
     if not math.isfinite(log_moment(0)):
-        raise ValueError("window must have a positive, finite integral. Check that it falls to zero in its tails.")
+        raise ValueError("window must have a finite integral. Check that it falls to zero in its tails.")
     name = getattr(function, "__name__", "custom")
-    return Window(name, function, log_moment, math.inf if log else radius, is_log=log, decreasing=False)
+    return Window(name, curve, log_moment, math.inf if log else radius, is_log=log, decreasing=False)
 
 
 @functools.lru_cache(maxsize=64)

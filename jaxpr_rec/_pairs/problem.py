@@ -139,7 +139,8 @@ def make_problem(mixture: Mixture, queries: Precise, skip: Array | None, toleran
         fixed = lax.stop_gradient(factors)
         logs = weights.logs - d * jnp.log(fixed)
         top = jnp.max(logs, where=weights.live, initial=-jnp.inf)
-        weights = Weights(logs - top, weights.gains * (fixed / factors) ** d)
+        # An absent row can be far narrower than the live ones, and its zero gain must not meet an infinity.
+        weights = Weights(jnp.minimum(logs - top, LARGEST_EXPONENT), weights.gains * (fixed / factors) ** d)
         sharpness, log_total, is_weighted = 1 / factors, log_total - top, True
 
     finite = jnp.isfinite(queries.wide()).all(axis=1)

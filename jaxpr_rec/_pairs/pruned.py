@@ -165,7 +165,8 @@ def _bound(window: Window, slack: bool, points: Any, nodes: _Nodes, inverse: Arr
         return nodes.level + (window.at_square(square) if window.is_round else sum(map(window.along_axis, gaps)))
     reach = square if window.radial else jax.tree.reduce(tiles.larger, [gap * gap for gap in gaps])
     # The window's peak is not known here, so every node in reach is kept. The nearest still ranks first.
-    return jnp.where((reach <= window.radius**2 * (1 + 1e-12)) & (nodes.level > -jnp.inf), 1e6 - square, -jnp.inf)
+    in_reach = (reach <= window.radius**2 * (1 + 1e-12)) & (nodes.level > -jnp.inf)
+    return jnp.where(in_reach, 1e6 - square * window.radius**-2, -jnp.inf)
 
 
 def _descend(window: Window, slack: bool, batch: int, plan: Any, visit: Visit, carry: Any) -> Any:
