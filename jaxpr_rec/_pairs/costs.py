@@ -9,8 +9,12 @@ def exact_pair(problem: Problem) -> float:
     """One pair, when all pairs are summed."""
     d = problem.sizes[2]
     cost = 0.085 + 0.02 * d if problem.window is GAUSSIAN else (0.2 if problem.window.is_log else 0.05) + 0.07 * d
-    # An accelerator gains more on plain arithmetic than on sorting and scattering. The factor is not measured.
-    return cost if platform() == "cpu" else cost / 8
+    return _arithmetic(cost)
+
+
+def swept_term() -> float:
+    """One pair at one bandwidth, when its distance is shared with the other bandwidths."""
+    return _arithmetic(0.1)
 
 
 def pruned_pair(problem: Problem) -> float:
@@ -41,3 +45,8 @@ def patch(problem: Problem, nodes: int) -> float:
 def stencil(order: int, d: int) -> float:
     """Spreading one sample onto a lattice, or reading one query from it."""
     return 10.0 + order**d
+
+
+def _arithmetic(cost: float) -> float:
+    """An accelerator gains more on plain arithmetic than on sorting and scattering. The factor is not measured."""
+    return cost if platform() == "cpu" else cost / 8

@@ -174,7 +174,7 @@ def _by_gaussian(problem: Problem, progress: Progress) -> Progress:
     if count < 3:
         return one_at_a_time()
     # Sharing computes every bandwidth for each query that needs one, and a second pass for the nearest sample.
-    shared = progress.pending.any(axis=0).sum() * (0.1 * count + 2.5 * costs.exact_pair(problem))
+    shared = progress.pending.any(axis=0).sum() * (costs.swept_term() * count + 2.5 * costs.exact_pair(problem))
     is_cheaper = shared < progress.pending.sum() * costs.exact_pair(problem) * (1 if d < 3 else 1.5)
     return lax.cond(gaussian.are_proportional(problem) & is_cheaper, together, one_at_a_time)
 
