@@ -15,6 +15,15 @@ LOG_WINDOWS = {
 }
 
 
+def ramp(u):
+    """A user's window that is one-sided and not normalised."""
+    return 7 * abs(u) * ((u > 0) & (u < 2))
+
+
+def log_window(window, u):
+    return np.log(ramp(u) / 14) if window is ramp else LOG_WINDOWS[window](abs(u))
+
+
 def as_rows(x):
     x = np.asarray(x)
     x = x.astype(np.longdouble if x.dtype.kind in "iu" and x.dtype.itemsize == 8 else np.float64)
@@ -27,6 +36,11 @@ def radial_log_mass(window, d):
     return np.log(2 * inner) + d / 2 * np.log(np.pi) - special.gammaln(d / 2)
 
 
+def log_sum(logs, signs):
+    top = logs.max()
+    return top if top == -np.inf else top + np.log((signs * np.exp(logs - top)).sum())
+
+
 @np.errstate(divide="ignore", over="ignore")
 def logpdf(
     q, x, bandwidth=1.0, *, window="gaussian", radial=False, weights=None, log_weights=None, factors=None,
@@ -35,8 +49,9 @@ def logpdf(
     """The log Parzen estimate. Query i leaves sample skip[i] out."""
     q, x = as_rows(q), as_rows(x)
     n, d = x.shape
+    signs = np.ones(n) if weights is None else np.sign(weights)  # a finite difference takes a zero weight below 0
     if log_weights is None:
-        log_weights = np.zeros(n) if weights is None else np.log(np.asarray(weights, float))
+        log_weights = np.zeros(n) if weights is None else np.log(abs(np.asarray(weights, float)))
     log_weights = np.asarray(log_weights, float)
     factors = np.ones(n) if factors is None else np.asarray(factors, float)
     h = np.asarray(bandwidth, float) * np.ones(d)
@@ -49,9 +64,9 @@ def logpdf(
         keep = (log_weights > -np.inf) & (np.arange(n) != (-1 if skip is None else skip[i]))
         delta = (point - x[keep]).astype(float)
         u = (delta / h if bandwidth_matrix is None else delta @ whitener.T) / factors[keep, None]
-        logs = LOG_WINDOWS[window](np.linalg.norm(u, axis=1)) if radial else LOG_WINDOWS[window](abs(u)).sum(axis=1)
+        logs = log_window(window, np.linalg.norm(u, axis=1)) if radial else log_window(window, u).sum(axis=1)
         logs = logs + log_weights[keep] - d * np.log(factors[keep])
-        values.append(special.logsumexp(logs) - special.logsumexp(log_weights[keep]))
+        values.append(log_sum(logs, signs[keep]) - log_sum(log_weights[keep], signs[keep]))
     return np.array(values) - np.log(h).sum() - log_mass
 
 
