@@ -24,7 +24,8 @@ _SAME = 1e-9  # of the smallest bandwidth: rows that differ by less differ by ar
 _SMOOTH = 0.6  # of the rounding step: a window with a smaller standard deviation shows the rounding as ripples
 
 
-_NEARBY = math.log(2.5)  # how far from the tie-free optimum a peak of the plain score counts as the same one
+# How far below and above the tie-free optimum a peak of the plain score counts as the same one.
+_BELOW, _ABOVE = math.log(2.5), math.log(4)
 
 
 class Untied(NamedTuple):
@@ -98,8 +99,9 @@ def best_index(merit: Array, guide: Array, allowed: Array, logs: Array, has_ties
         return smaller.any() & ~((apart <= 1.001 * jnp.where(smaller, below, above)) & (merit > own_merit)).any()
 
     peaks = allowed & lax.map(is_peak, (logs, merit), batch_size=len(logs) if len(logs) <= 512 else 64)
-    distances = jnp.where(peaks, jnp.abs(logs - logs[anchor]).max(axis=1), jnp.inf)
-    return jnp.where(has_ties & (distances.min() <= _NEARBY), jnp.argmin(distances), anchor)
+    away = logs - logs[anchor]
+    peaks &= has_ties & ((away >= -_BELOW) & (away <= _ABOVE)).all(axis=1)
+    return jnp.where(peaks.any(), jnp.argmin(jnp.where(peaks, jnp.abs(away).max(axis=1), jnp.inf)), anchor)
 
 
 def _find(rows: tuple[Array, Array] | None, samples: tuple[Array, Array], smallest: Array) -> _Ties:
