@@ -264,8 +264,9 @@ def _weighers(tile: tuple) -> tuple[Callable[[Array], Array], Callable[[Array], 
 def _in_strips(tile: tuple, values: Array) -> Array:
     """`values @ terms` a strip of samples at a time, since a kernel's tile is too large to hold."""
     rows, columns, row_features, column_features = tile
-    n = values.shape[1]
-    strips = tiles.in_steps((columns, column_features, values), Shape(0, n // math.gcd(n, 4096), 1, 0))
+    m, n = row_features.shape[1], values.shape[1]
+    width = math.gcd(n, 2 ** max(0, 26 - m.bit_length()))
+    strips = tiles.in_steps((columns, column_features, values), Shape(m, n // width, 1, width))
 
     def strip(columns: Side, column_features: Array, values: Array) -> Array:
         return jnp.matmul(values, _terms(rows, columns, row_features, column_features), precision="highest")

@@ -130,7 +130,7 @@ def test_second_derivative(kernel, monkeypatch):
 
         return along_samples
 
-    arguments = sample(21, 1, 1), sample(51, 1), np.full(1, 1.5, np.float32), np.ones(51, np.float32)
+    arguments = sample(21, 1, 1), sample(301, 1), np.full(1, 1.5, np.float32), np.ones(301, np.float32)
     assert_same_derivative(monkeypatch, curvature, *arguments)
 
 
