@@ -31,7 +31,7 @@ def sample_order(problem: Problem) -> Array:
     return jnp.argsort(lax.stop_gradient(relative(problem.samples, problem.origin)[0]), stable=False)
 
 
-def sums(problem: Problem, order: Array) -> tuple[Array, Array]:
+def sums(problem: Problem, order: Array, for_slopes: bool = False) -> tuple[Array, Array]:
     """For one bandwidth: the sums, and bounds on their errors."""
     window = problem.window
     scale = problem.inverse[0] / (1 if window is EXPONENTIAL else window.radius)
@@ -45,13 +45,13 @@ def sums(problem: Problem, order: Array) -> tuple[Array, Array]:
         result = _exponential(q, x[order], weights[order])
         errors = 4 * _EPS * (jnp.abs(q) + 1000) * result + 1e-280
     else:
-        result, in_reach = _compact(window, q, x[order], weights[order])
+        result, in_reach = _compact(window, q, x[order], weights[order], for_slopes)
         # A coordinate's rounding moves each term in reach, and a running sum's rounding moves them all.
         errors = 8 * _EPS * (jnp.abs(q) + 2) * in_reach + 64 * _EPS * _growth(window) * total
     return result - problem.left_out, lax.stop_gradient(errors)
 
 
-def _compact(window: Window, q: Array, x: Array, weights: Array) -> tuple[Array, Array]:
+def _compact(window: Window, q: Array, x: Array, weights: Array, for_slopes: bool) -> tuple[Array, Array]:
     """The sums for a window of radius 1, and the weight in reach of each query."""
     fixed_q, fixed_x = lax.stop_gradient((q, x))
     cell = jnp.floor(fixed_q)
@@ -63,6 +63,10 @@ def _compact(window: Window, q: Array, x: Array, weights: Array) -> tuple[Array,
     if not window.of_square:  # the window has a corner at 0, where ties get no slope
         edges[2:2], stretches[2:2] = [fixed_q, jnp.nextafter(fixed_q, jnp.inf) + 1e-300], [(0, 0), (0, -1)]
     at_edges = running[jnp.searchsorted(fixed_x, jnp.stack(edges))]
+    if for_slopes and window is not BOX:  # a sample on the window's edge adds nothing, but half its slope
+        ends = np.array([0, len(edges) - 1])
+        past = running[jnp.searchsorted(fixed_x, jnp.stack([edges[0], edges[-1]]), side="right")]
+        at_edges = at_edges.at[ends].set((at_edges[ends] + past) / 2)
     result = sum(
         coefficient * (at_edges[i + 1, :, k] - at_edges[i, :, k])
         for i, (shift, sign) in enumerate(stretches)

@@ -1,20 +1,23 @@
 """The ways of computing a Parzen sum, fastest first. Each settles the queries that it can vouch for."""
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpr_rec._core.windows import GAUSSIAN
 from jaxpr_rec._pairs import costs, direct, gaussian, patches, pruned, running
 from jaxpr_rec._pairs.problem import Problem
-from jaxpr_rec._pairs.tiles import when_any
+from jaxpr_rec._pairs.tiles import cut, even_size, scaled, when_any
 
 _FEW_QUERIES = 6  # up to which arranging the samples costs more than the sums
+_FEATURES_AT_ONCE = 2**19  # of the queries, under the Gaussian derivative, which holds several float64 copies of them
 
 
 class Way(enum.IntEnum):
@@ -89,17 +92,32 @@ def differentiable(problem: Problem, method: str, pending: Array, log_sum: Array
 
             return problem.each_bandwidth(one, chosen, log_sum, way)
 
-        values, good = run() if len(used) == 1 else when_any(chosen, run, (jnp.zeros(chosen.shape), chosen))
+        # Without the checkpoint, every way's copy of the points would be held until the backward pass.
+        nothing = jnp.zeros(chosen.shape), chosen
+        values, good = run() if len(used) == 1 else when_any(chosen, jax.checkpoint(run), nothing)
         total, pending = jnp.where(good, values, total), pending & ~good
 
     def on_patches(problem: Problem, chosen: Array, log_sum: Array, way: Array, _: None) -> tuple[Array, Array]:
         return patches.shares(problem, jnp.where(chosen, way - Way.PATCH, -1), log_sum)
 
     def running_sums(problem: Problem, chosen: Array, log_sum: Array, _: Array, order: Array) -> tuple[Array, Array]:
-        return running.sums(problem, order)[0] * jnp.exp(-jnp.where(chosen, log_sum, 0)), chosen
+        return running.sums(problem, order, True)[0] * jnp.exp(-jnp.where(chosen, log_sum, 0)), chosen
 
     def by_gaussian(problem: Problem, chosen: Array, log_sum: Array, *_: Any) -> tuple[Array, Array]:
-        return gaussian.shares(problem, chosen, log_sum)
+        m, _, d = problem.sizes
+        size = even_size(m, max(1024, scaled(_FEATURES_AT_ONCE) // (d + 2)))
+        if m <= 2 * size:
+            return gaussian.shares(problem, chosen, log_sum)
+
+        @jax.checkpoint
+        def of_piece(piece: Any) -> tuple[Array, Array]:
+            queries, skip, *rest = piece
+            return gaussian.shares(dataclasses.replace(problem, queries=queries, skip=skip), *rest)
+
+        pieces = jax.tree.map(
+            lambda a: jnp.moveaxis(cut(a, size, 0), -2, 0), (problem.queries, problem.skip, chosen, log_sum)
+        )
+        return jax.tree.map(lambda a: a.ravel()[:m], lax.map(of_piece, pieces))
 
     def by_direct(problem: Problem, chosen: Array, log_sum: Array, _: Array, layout: Any) -> tuple[Array, Array]:
         return direct.differentiable_log_sums(problem, chosen, log_sum, layout), chosen
