@@ -17,9 +17,9 @@ def settled(monkeypatch):
     """How many sums each stage of an eager call settles. `Routes` counts all the exact stages as one."""
     counts, run_stage = collections.Counter(), log_density._run_stage
 
-    def counting(run, request, queries, progress):
+    def counting(run, request, queries, progress, *rest):
         before = int(progress.pending.sum())
-        progress = run_stage(run, request, queries, progress)
+        progress = run_stage(run, request, queries, progress, *rest)
         counts[getattr(run, "func", run).__name__.removeprefix("_by_")] += before - int(progress.pending.sum())
         return progress
 

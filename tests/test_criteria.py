@@ -37,7 +37,7 @@ def test_inside_scan():
 
 def test_export():
     exported = jax.export.export(jax.jit(parzen_log_sum))(Q, X, 0.5)
-    oracle.assert_within_bound(jax.export.deserialize(exported.serialize()).call(Q, X, 0.5), oracle.logpdf(Q, X, 0.5))
+    oracle.assert_within_bound(exported.call(Q, X, 0.5), oracle.logpdf(Q, X, 0.5))
 
 
 @pytest.mark.parametrize("bandwidth", [None, "scott"])

@@ -145,6 +145,24 @@ def test_fast_ways_agree_with_the_exact_one(window, route):
     oracle.assert_within_bound(found.scores, exact)
 
 
+@pytest.mark.parametrize(("stage", "route", "scale"), [("patches", "gridded", 0.2), ("pruning", "pruned", 0.002)])
+def test_gradient_in_rows_of_bandwidths_on_a_fast_way(stage, route, scale, keep_only):
+    keep_only(stage)
+    x, held = default_rng(0).normal(size=(30_000, 2)), default_rng(1).normal(size=(10, 2))
+    bandwidths = scale * np.array([[1, 2], [3, 1.5]])
+
+    def total(bandwidths):
+        found = sweep(x, bandwidths, held_out=np.tile(held, (1000, 1)))
+        return found.scores.sum(), found
+
+    slopes, found = jax.jit(jax.grad(total, has_aux=True))(bandwidths)
+    assert getattr(found.report.routes, route) == 20_000
+    for h, score, slope in zip(bandwidths, found.scores, slopes):
+        below, at, above = (oracle.logpdf(held, x, h * [1, 1 + step]).mean() for step in (-1e-6, 0, 1e-6))
+        oracle.assert_within_bound(score, at)
+        assert slope[1] * h[1] == pytest.approx((above - below) / 2e-6, rel=1e-3, abs=1e-4)
+
+
 def test_groups_of_bandwidths_with_gradient(monkeypatch):
     monkeypatch.setattr(_sweep, "_SUMS_AT_ONCE", 2 * 50)
     x, bandwidths = X[:50], np.array([0.0625, 0.25, 0.5, 1, 4])

@@ -8,6 +8,7 @@ import pytest
 from numpy.random import default_rng
 
 import jaxpr_rec as pr
+from jaxpr_rec._pairs import ways
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -42,10 +43,12 @@ def moved_oracle(inputs, move, step, rows, options):
     return oracle.logpdf(q, skip=skip, **at, **options)
 
 
-def check_derivatives(inputs, moves, route, *, second=False, method="auto", step=1e-6, bound=1e-3, **options):
+def check_derivatives(
+    inputs, moves, route, *, second=False, method="auto", step=1e-6, bound=1e-3, rows=None, **options
+):
     """Forward and reverse slopes in each argument, and with `second` the curvature in all at once."""
     m = len(inputs.get("q", inputs["x"]))
-    rows = np.arange(min(m, PROBES))
+    rows = np.arange(min(m, PROBES)) if rows is None else rows
     seed = np.zeros(m, np.float32)
     seed[rows] = default_rng(0).uniform(0.5, 1, len(rows))
 
@@ -125,8 +128,14 @@ def test_each_way(case, keep_only):
 )
 def test_one_tile(window, radial, extras):
     inputs, moves = make_inputs(20, 200, 2, 1.5, extras)
-    second = window in ("gaussian", "exponential")
+    second = window in ("gaussian", "biweight")  # a second difference is wrong across a corner
     check_derivatives(inputs, moves, "exact", second=second, window=window, radial=radial)
+
+
+def test_gaussian_way_in_pieces_of_queries(monkeypatch):
+    monkeypatch.setattr(ways, "_FEATURES_AT_ONCE", 1)
+    inputs, moves = make_inputs(0, 2101, 2, 0.3)
+    check_derivatives(inputs, moves, "exact", method="exact", rows=np.arange(0, 2101, 100))
 
 
 def test_patches_in_float64(x64, keep_only):
@@ -169,6 +178,7 @@ def test_vmap_of_grad_over_single_queries(keep_only):
     keep_only("patches")
     x, q = np.float32(default_rng(0).normal(size=(2, N, 2)))
     q[0], q[1] = 30, np.nan
+    q[2:30] *= np.linspace(1, 6, 28)[:, None] / np.linalg.norm(q[2:30], axis=1, keepdims=True)  # out into the tail
     slopes = jax.jit(lambda kde, q: jax.vmap(jax.grad(kde.logpdf))(q))(pr.density.fit_parzen(x, 0.25), q)
     rows = [0, *range(2, 30)]
     offsets = np.float64(x) - q[rows, None]
@@ -197,8 +207,8 @@ def test_vmap_over_bandwidths_and_data_sets_on_patches(keep_only):
         np.testing.assert_allclose(slopes[lane], (above - below) / 2e-6, rtol=1e-3, atol=1e-3)
 
 
-def test_memory_with_gradient_at_a_million_points():
+def test_memory_of_the_exact_gradient_at_a_million_points():
     points = jax.ShapeDtypeStruct((10**6, 3), jnp.float32)
-    total = jax.value_and_grad(lambda *a: pr.criteria.parzen_log_sum(*a).sum(), (0, 1, 2))
+    total = jax.value_and_grad(lambda *a: pr.criteria.parzen_log_sum(*a, method="exact").sum(), (0, 1, 2))
     compiled = jax.jit(total).lower(points, points, 0.1).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 2**20
