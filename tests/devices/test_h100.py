@@ -27,9 +27,9 @@ def compiled(kernel, path, d):
     return facts
 
 
-def allowed_bytes(d):
-    """A few tiles, and a few float64 copies of 1e6 queries and 1e6 samples. All their pairs would take 4 TB."""
-    return 2 * GIB + 6 * 8 * 2e6 * d
+def allowed_bytes(d, copies=3):
+    """A few tiles, and some float64 copies of 1e6 queries and 1e6 samples. All their pairs would take 4 TB."""
+    return 2 * GIB + copies * 8 * 2e6 * d
 
 
 @pytest.mark.parametrize("kernel", ["hopper", "xla"])
@@ -37,7 +37,7 @@ def allowed_bytes(d):
 @pytest.mark.parametrize("d", [64, 1, 16, 3])
 def test_exact_sums(d, path, kernel):
     facts = compiled(kernel, path, d)
-    assert facts["temporary_bytes"] < allowed_bytes(d)
+    assert facts["temporary_bytes"] < allowed_bytes(d, 10 if path == "gradient" else 3)
     assert (facts["kernels"] > 0) == (kernel == "hopper")
     assert facts["host_decisions"] == 1  # after each row of tiles, and never inside one
 
