@@ -104,7 +104,7 @@ def differentiable(problem: Problem, method: str, pending: Array, log_sum: Array
         return running.sums(problem, order, True)[0] * jnp.exp(-jnp.where(chosen, log_sum, 0)), chosen
 
     def by_gaussian(problem: Problem, chosen: Array, log_sum: Array, *_: Any) -> tuple[Array, Array]:
-        m, _, d = problem.sizes
+        m, d = len(chosen), problem.sizes[2]
         size = even_size(m, max(1024, scaled(_FEATURES_AT_ONCE) // (d + 2)))
         if m <= 2 * size:
             return gaussian.shares(problem, chosen, log_sum)
