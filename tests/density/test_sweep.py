@@ -7,7 +7,7 @@ from numpy.random import default_rng
 
 import jaxpr_rec as pr
 from jaxpr_rec._pairs import gaussian
-from jaxpr_rec.density import _sweep, sweep
+from jaxpr_rec.density import _scoring, sweep
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -164,7 +164,7 @@ def test_gradient_in_rows_of_bandwidths_on_a_fast_way(stage, route, scale, keep_
 
 
 def test_groups_of_bandwidths_with_gradient(monkeypatch):
-    monkeypatch.setattr(_sweep, "_SUMS_AT_ONCE", 2 * 50)
+    monkeypatch.setattr(_scoring, "_SUMS_AT_ONCE", 2 * 50)
     x, bandwidths = X[:50], np.array([0.0625, 0.25, 0.5, 1, 4])
     found = sweep(x, bandwidths)
     oracle.assert_within_bound(found.scores, likelihoods(x, bandwidths))
