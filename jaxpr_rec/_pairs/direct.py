@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpr_rec._core.windows import Window
-from jaxpr_rec._pairs import tiles
+from jaxpr_rec._pairs import slopes, tiles
 from jaxpr_rec._pairs.exp2 import LOG2_E, exp2
 from jaxpr_rec._pairs.problem import LARGEST_EXPONENT, Parts, Problem, Samples, Weights
 from jaxpr_rec._pairs.tiles import Selection, Shape, Walk, cut, over_pairs
@@ -71,7 +71,9 @@ def dense(problem: Problem, for_slopes: bool = False, rows: int = 128) -> Dense:
     if is_small(m, n, d):
         return OneTile(Shape(m, 1, 1, n))
     if for_slopes:  # which keep a few numbers for each pair and axis
-        return Dense(tiles.tile_shape(m, n, rows=rows, unroll=1, pairs=max(2**13, 2**18 // d), steps=1))
+        return Dense(
+            tiles.tile_shape(m, n, rows=rows, unroll=min(unroll(d), 4), pairs=max(2**13, 2**18 // d), steps=16)
+        )
     return Dense(tiles.tile_shape(m, n, rows=rows, unroll=unroll(d), pairs=2**19 if d <= _AXES_AT_ONCE else 2**16))
 
 
@@ -134,22 +136,23 @@ def differentiable_log_sums(problem: Problem, pending: Array, log_sum: Array, la
     weights = problem.weights
     columns = columns._replace(level=layout.columns(weights.logs, 0), gain=layout.columns(weights.gains, 0))
 
-    def tile(rows: Side, columns: Side, inverse: Array) -> Array:
-        rows, columns = jax.tree.map(lambda a: a[..., None, :], rows), jax.tree.map(lambda a: a[..., None], columns)
+    def term(rows: Side, columns: Side, inverse: Any) -> Array:
         factor, exponent = window_at(window, rows, columns, inverse)
-        term = columns.gain if factor is None else columns.gain * factor
+        size = columns.gain if factor is None else columns.gain * factor
         # Only terms that a zero gain or factor removes can reach these caps.
         level = lax.stop_gradient(rows.level)
         if factor is None:
             exponent = (exponent + columns.level - level) * (_tempering(level) * LOG2_E)
-            term *= exp2(tiles.smaller(exponent, 100).astype(dtype))
+            size *= exp2(tiles.smaller(exponent, 100).astype(dtype))
         elif is_weighted or exponent is not None:
             exponent = lax.stop_gradient(columns.level) - level + (0 if exponent is None else exponent)
-            term *= jnp.exp(tiles.smaller(exponent, LARGEST_EXPONENT))
-        return _without_own(term, rows, columns, 0).sum(axis=-2)
+            size *= jnp.exp(tiles.smaller(exponent, LARGEST_EXPONENT))
+        return _without_own(size, rows, columns, 0)
 
     walk = layout.walk(problem, chosen, rows.level - margin(problem))
-    sums = chosen.restore(over_pairs(walk, tile, rows, columns, problem.inverse, out=chosen.shape))
+    inverse = problem.inverse[:1] if problem.is_isotropic else problem.inverse
+    sums = over_pairs(walk, partial(slopes.tile_sum, term, layout.shape), rows, columns, inverse, out=chosen.shape)
+    sums = chosen.restore(sums)
     return jnp.log(jnp.where(pending, sums, 1)) / _tempering(shift)
 
 
@@ -190,7 +193,7 @@ def window_at(window: Window, rows: Side, columns: Side, inverse: Array) -> tupl
 
     axes = (rows.points, columns.points, inverse)
     groups, first = divmod(d - 1, _AXES_AT_ONCE)
-    total = over_axes(*jax.tree.map(lambda a: a[: first + 1], axes))
+    total = over_axes(*(jax.tree.map(lambda a: a[: first + 1], axes) if groups else axes))
     exponent: Any = None
     if groups:
         rescale = not is_sum and d > _SAFE_PRODUCT

@@ -86,15 +86,20 @@ def spread(place: Place, points: Any, whole: Any, count: Any, order: int, shape:
 def convolve(lattice: Array, kernels: Array) -> Array:
     """Convolve each axis with its row of `kernels`, and keep the nodes that the whole kernel covers.
 
-    Each side must be a multiple of the kernel's length less one: then a banded product is two block products.
+    Each side must be a multiple of the kernel's length less one: then a long banded product is two block products.
     """
-    block = kernels.shape[1] - 1
-    lag = np.arange(block)[:, None] + block * np.arange(2)[:, None, None] - np.arange(block)
+    block, side = kernels.shape[1] - 1, len(lattice)
+    is_short = side <= 6 * block  # then the whole band is as fast, and needs half the memory
+    lag = np.arange(side if is_short else 2 * block)[:, None] - np.arange(side - block if is_short else block)
     for taps in kernels[::-1]:
-        blocks = jnp.where((lag >= 0) & (lag <= block), taps[np.clip(lag, 0, block)], 0).astype(lattice.dtype)
-        both = jnp.matmul(lattice.reshape(-1, block), jnp.hstack(list(blocks)), precision="highest")
-        both = both.reshape(*lattice.shape[:-1], -1, 2 * block)
-        lattice = jnp.moveaxis(lax.collapse(both[..., :-1, :block] + both[..., 1:, block:], -2), -1, 0)
+        band = jnp.where((lag >= 0) & (lag <= block), taps[np.clip(lag, 0, block)], 0).astype(lattice.dtype)
+        if is_short:
+            lattice = jnp.matmul(lattice, band, precision="highest")
+        else:
+            both = jnp.matmul(lattice.reshape(-1, block), jnp.hstack(jnp.split(band, 2)), precision="highest")
+            both = both.reshape(*lattice.shape[:-1], -1, 2 * block)
+            lattice = lax.collapse(both[..., :-1, :block] + both[..., 1:, block:], -2)
+        lattice = jnp.moveaxis(lattice, -1, 0)
     return lattice
 
 

@@ -49,10 +49,10 @@ def _values(request: Request, queries: Queries) -> Result:
     problem, progress = _problem(request, queries), _start(request, queries)
     stages = ways.stages(problem, request.method)
     for stage in stages:
-        run = partial(stage.run, problem, progress)
-        progress = (
-            run() if len(stages) == 1 else lax.cond(progress.pending.sum() >= stage.least, run, lambda p=progress: p)
-        )
+        run, is_due = partial(stage.run, problem, progress), progress.pending.sum() >= stage.least
+        if stage.pays:
+            is_due = lax.cond(is_due, partial(stage.pays, problem, progress), lambda: False)
+        progress = run() if len(stages) == 1 else lax.cond(is_due, run, lambda p=progress: p)
     return _finish(request, queries, progress)
 
 
@@ -65,7 +65,9 @@ def _stage_by_stage(request: Request, queries: Queries) -> Result:
         quadratic = [stage.run for stage in (*ways.stages(problem, "exact"), stages[-1])]
         for stage in stages:
             pending = np.asarray(progress.pending)
-            if np.count_nonzero(pending) >= stage.least:
+            if np.count_nonzero(pending) >= stage.least and (
+                not stage.pays or _ask(stage.pays, request, queries, progress)
+            ):
                 parts = _parts(problem, pending) if stage.run in quadratic else [(0, pending.shape[1])]
                 for start, end in with_bar(parts, "summing") if len(parts) > 1 else parts:
                     progress = jax.block_until_ready(_run_stage(stage.run, request, queries, progress, start, end))
@@ -79,6 +81,11 @@ def _parts(problem: Problem, pending: np.ndarray) -> list[tuple[int, int]]:
     size = tile * max(1, round(tiles.scaled(_PART) / (tile * n * len(pending) * costs.exact_pair(problem))))
     # A last part that is too short would not pay for its stage.
     return list(itertools.pairwise([0, *rows[size : len(rows) - tile // 2 : size].tolist(), m]))
+
+
+@partial(jax.jit, static_argnums=0)
+def _ask(question: Any, request: Request, queries: Queries, progress: Progress) -> jax.Array:
+    return question(_problem(request, queries), progress)
 
 
 @partial(jax.jit, static_argnums=0)

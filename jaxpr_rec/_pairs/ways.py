@@ -52,6 +52,7 @@ class Progress(NamedTuple):
 class Stage(NamedTuple):
     run: Callable[[Problem, Progress], Progress]
     least: float = 1  # pending sums for which it is worth starting
+    pays: Callable[[Problem, Progress], Array] | None = None  # a closer look at that, which compiles faster than `run`
 
 
 def stages(problem: Problem, method: str) -> list[Stage]:
@@ -65,7 +66,10 @@ def stages(problem: Problem, method: str) -> list[Stage]:
     if method == "auto":
         sorting = costs.sorting(problem) / (n * costs.exact_pair(problem)) if pruned.applies(problem) else math.inf
         found += [Stage(_by_patches, patches.least_queries(problem))]
-        found += [Stage(_by_running_sums, running.least_queries(problem)), Stage(_by_pruning, 1.5 * sorting)]
+        found += [
+            Stage(_by_running_sums, running.least_queries(problem)),
+            Stage(_by_pruning, 1.5 * sorting, _pruning_pays),
+        ]
         # Patches and running sums start afresh for each bandwidth, while one sorting serves them all.
         found = [s for s in found if s.least <= m * (len(problem.inverse) if s.run is _by_pruning else 1)]
     if problem.window is GAUSSIAN:
@@ -166,18 +170,18 @@ def _by_running_sums(problem: Problem, progress: Progress) -> Progress:
     return _for_each(problem, progress, step)
 
 
-def _by_pruning(problem: Problem, progress: Progress) -> Progress:
+def _pruning_pays(problem: Problem, progress: Progress) -> Array:
     savings = problem.each_bandwidth(pruned.saving, progress.pending)
+    return jnp.maximum(savings, 0).sum() > 1.2 * costs.sorting(problem)
 
-    def run() -> Progress:
-        layout = pruned.layout(problem)
 
-        def step(problem: Problem, progress: Progress) -> Progress:
-            return progress.settle(direct.log_sums(problem, progress.pending, layout), Way.PRUNED)
+def _by_pruning(problem: Problem, progress: Progress) -> Progress:
+    layout = pruned.layout(problem)
 
-        return _for_each(problem, progress, step, savings > 0)
+    def step(problem: Problem, progress: Progress) -> Progress:
+        return progress.settle(direct.log_sums(problem, progress.pending, layout), Way.PRUNED)
 
-    return when_any(jnp.maximum(savings, 0).sum() > 1.2 * costs.sorting(problem), run, progress)
+    return _for_each(problem, progress, step, problem.each_bandwidth(pruned.saving, progress.pending) > 0)
 
 
 def _by_gaussian(problem: Problem, progress: Progress) -> Progress:

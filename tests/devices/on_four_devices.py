@@ -116,6 +116,7 @@ def check_bad_input(mesh):
 if __name__ == "__main__":
     kind, shape, checks, *cluster = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling is what these checks spend their time on
     jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
     if cluster:
         address = f"127.0.0.1:{int(cluster[0])}"

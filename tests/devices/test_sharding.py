@@ -31,8 +31,8 @@ def assert_pass(checks, *processes):
 @pytest.mark.parametrize(
     ("kind", "shape", "checks"),
     [
-        ("Explicit", "4", "values,gradients,bad_input,own_shard_map,sweep_and_grid"),
-        ("Auto", "4", "samples_stay_put"),
+        ("Explicit", "4", "values,gradients,bad_input,own_shard_map"),
+        ("Explicit", "4", "samples_stay_put"),
         ("Auto", "2x2", "large_values"),
     ],
 )
@@ -43,5 +43,5 @@ def test_four_devices(kind, shape, checks):
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    checks = "gradients,bad_input,sweep_and_grid"
+    checks = "gradients,sweep_and_grid"
     assert_pass(checks, *(start("Auto", "4", checks, port, process) for process in range(2)))
