@@ -145,8 +145,8 @@ EXACT = {
     "n = m = 200": small,
 }
 GRADIENTS = {
-    **{f"d={d}, in {of}": partial(gradient, d, of) for d in (3, 16) for of in ("h", "q", "x", "qxh")},
-    **{f"d={d}, in {of}": partial(gradient, d, of) for d in (1, 64) for of in ("h", "qxh")},
+    **{f"d={d}, in {of}": partial(gradient, d, of) for d in [3] for of in ("h", "q", "x", "qxh")},
+    **{f"d={d}, in {of}": partial(gradient, d, of) for d, of in [(1, "h"), (1, "qxh"), (16, "qxh"), (64, "qxh")]},
     "d=3, epanechnikov, in h": partial(gradient, 3, "h", window="epanechnikov"),
     "auto, n = m = 1e6, d=2, in qxh": partial(gradient, 2, "qxh", 10**6, 10**6, "auto"),
 }
