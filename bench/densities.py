@@ -43,7 +43,8 @@ def logpdf(x, q, h, method, target=None, window="gaussian", weights=None, others
 
     @functools.cache
     def truth():
-        width, checked = h or pr.density.select_bandwidth(x, "scott", window=window), peers.checked_queries(q)
+        width = h or pr.density.select_bandwidth(x, "scott", window=window, weights=weights)
+        checked = peers.checked_queries(q)
         with np.errstate(divide="ignore"):
             return width, checked, peers.reference(q[checked], x, width, weights, log_window=LOG_WINDOWS[window])
 
@@ -107,7 +108,8 @@ def gradient(d, of, n=100_000, m=10_000, method="exact", window="gaussian"):
         q, x, h = arguments
         if "h" not in of:
             return bounds_used(result[0], value(*arguments))
-        difference = (value(q, x, h * 1.01) - value(q, x, h * 0.99)) / 0.02
+        near, far = ((value(q, x, h * (1 + step)) - value(q, x, h * (1 - step))) / (2 * step) for step in (0.01, 0.02))
+        difference = (4 * near - far) / 3
         return max(bounds_used(result[0], value(*arguments)), abs(float(result[1][-1] * h - difference)) / 1e-2)
 
     target = 1 / 4 if method == "exact" and window == "gaussian" else None
