@@ -5,6 +5,8 @@ import pytest
 
 from jaxpr_rec._pairs import log_density, ways
 
+pytest.register_assert_rewrite("classifier_contracts")
+
 
 @pytest.fixture
 def x64():

@@ -65,6 +65,13 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """A count that sets a shape or the length of a loop."""
+    if not isinstance(value, int | np.integer) or isinstance(value, bool) or not least <= value < 2**31:
+        raise ValueError(f"{name} must be a whole number, at least {least} and not traced, but is {value!r}.")
+    return int(value)
+
+
 def require_room(what: str, size: int, remedy: str) -> None:
     """Refuse at once a request of `size` bytes that the device cannot hold."""
     try:

@@ -29,6 +29,7 @@ from jaxpr_rec._core import meshes
 from jaxpr_rec._core.pytree import is_concrete, rebuilder
 
 _platform: ContextVar[str] = ContextVar("platform")
+_is_differentiated: ContextVar[bool] = ContextVar("is_differentiated", default=False)
 
 
 def platform() -> str:
@@ -36,10 +37,20 @@ def platform() -> str:
     return _platform.get(None) or jax.default_backend()
 
 
+def is_differentiated() -> bool:
+    """Whether the running call is being traced for its derivative, so that its loops need a fixed length."""
+    return _is_differentiated.get()
+
+
 @contextlib.contextmanager
 def wide_types() -> Iterator[None]:
     """The settings that the library's inner code is traced under, whatever the user's are."""
-    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision("highest"),
+    ):
         yield
 
 
@@ -196,7 +207,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tu
             there = _put(point, moving, moved)
             return _pick(call.surrogate(there, saved) if call.surrogate else call.function(*there), smooth)
 
-        return jax.jvp(move, _pick(point, moving), arguments[n_known:])[1]
+        token = _is_differentiated.set(True)
+        try:
+            return jax.jvp(move, _pick(point, moving), arguments[n_known:])[1]
+        finally:
+            _is_differentiated.reset(token)
 
     roles = call.roles + saved_roles + _pick(call.roles, moving)
     linear = _derive(call, slope, roles, _pick(call.out_roles, smooth), _pick(call.out_types, smooth))

@@ -19,7 +19,7 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree, with a repr that names arrays by type and shape."""
-    if "__repr__" not in vars(cls):
+    if cls.__repr__ is object.__repr__:
         cls.__repr__ = _short_repr  # type: ignore[method-assign]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
 
@@ -45,5 +45,5 @@ def describe(value: Any) -> str:
 
 def _short_repr(self: Any) -> str:
     values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-    shown = (f"{name}={describe(value)}" for name, value in values.items() if not name.startswith("_"))
+    shown = (f"{name}={describe(value)}" for name, value in values.items() if name[0] != "_" and value is not None)
     return f"{type(self).__name__}({', '.join(shown)})"

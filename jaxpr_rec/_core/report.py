@@ -1,6 +1,7 @@
 """How a fit went, in a form that survives `jit` and `vmap`."""
 
 import enum
+import warnings
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,21 @@ class Status(enum.IntEnum):
     NO_VALID_BANDWIDTH = 7, "every bandwidth leaves some point with zero density: try larger ones, or a Gaussian window"
     AT_EDGE = 8, "the best bandwidth is at the edge of those tried: extend them on that side"
     BAD_LIMITS = 9, "each lower limit must be finite and below its finite upper limit"
+    BAD_LABELS = 10, "traced labels must be 0 to n_classes - 1, and at least two classes must have positive weight"
+    BAD_SETTING = 11, "a setting is outside its range: pass the same value outside jit to have it named"
+    OUT_OF_BOUNDS = 12, "a sample lies outside the bounds or the support: widen them, or drop its row"
+    TIES = 13, "so many samples coincide that the estimate is infinite there: raise k, or use a Parzen window"
+    TOO_FEW_SAMPLES = 14, "there are too few samples of positive weight for this estimate"
+    NOT_CONVERGED = 15, "the iteration reached its limit before it converged: allow it more steps or epochs"
+    DIVERGED = 16, "the iteration diverged: lower its rate"
+    NOT_SEPARATED = 17, "some samples are still wrong after the last epoch: the classes may not be separable"
+    NOT_SEPARABLE = 18, "no hyperplane separates the classes"
+    UNDECIDED = 19, "the steps ran out before the classes were shown to be separable or not: allow more"
+    NO_MAXIMUM = 20, "the criterion has no strict finite optimum: add a penalty, or remove redundant parameters"
+
+
+class Screened:
+    """An argument with a `status`, which spoils the result of any `wide` function unless it is OK."""
 
 
 @pytree
@@ -48,3 +64,31 @@ class Report:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.message if is_concrete(self) else '...'})"
+
+
+@pytree
+class FitReport(Report):
+    """A `Report` that also says how long a fit ran, and what it did about degenerate data."""
+
+    steps: Any = None  # or epochs, for a method that iterates
+    dropped: Any = None  # directions in which the samples do not vary, and which the model ignores
+    floored: Any = None  # directions in which a class does not vary, and was given a small variance
+
+    @property
+    def message(self) -> str:
+        remarks = {
+            "direction(s) with no variance ignored": self.dropped,
+            "direction(s) with no variance within a class given a small one": self.floored,
+        }
+        found = [f"{np.max(count)} {words}" for words, count in remarks.items() if np.any(count)]
+        return "; ".join([super().message, *found])
+
+
+class ConvergenceWarning(UserWarning):
+    """An eager fit returned a model whose report is not "ok"."""
+
+
+def warn_unless_converged(report: Report) -> None:
+    """Call it from the public function, so that the warning points at the user's line."""
+    if is_concrete(report.status) and np.any(np.asarray(report.status) != Status.OK):
+        warnings.warn(report.message, ConvergenceWarning, stacklevel=3)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_queries, require
+from jaxpr_rec._core.data import rows_check
 from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise
@@ -16,7 +17,7 @@ from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._pairs import ring
 from jaxpr_rec._pairs.log_density import log_density
-from jaxpr_rec._pairs.mixture import Mixture, require_two_rows, rows_check
+from jaxpr_rec._pairs.mixture import Mixture, require_two_rows
 from jaxpr_rec._pairs.request import Queries, Result, make_request
 from jaxpr_rec._pairs.ways import Way
 

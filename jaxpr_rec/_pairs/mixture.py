@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import Check, as_column, as_samples, finite, positive, require, status_of
+from jaxpr_rec._core.data import count_checks, is_absent, rows_check, weight_checks
 from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, as_precise
 from jaxpr_rec._core.pytree import is_concrete, pytree, static
@@ -40,7 +41,7 @@ class Mixture:
 
     def status(self, *more: Check, least_rows: int = 1) -> Array:
         """What is wrong with the mixture, if anything, or else with `more`. For use inside `in_float64`."""
-        counts = _count_checks(self.weights, self.log_weights, least_rows) if least_rows > 1 else []
+        counts = count_checks(self.weights, self.log_weights, least_rows) if least_rows > 1 else []
         rest = status_of([*counts, _bandwidth_check("bandwidth", self.bandwidth), *more])
         return jnp.where(self.data_status == Status.OK, rest, self.data_status)
 
@@ -93,7 +94,7 @@ def make_mixture(
 def require_two_rows(mixture: Mixture) -> None:
     if len(mixture.samples) < 2:
         raise ValueError("x must have at least 2 rows to leave one out, but has 1.")
-    require(_count_checks(mixture.weights, mixture.log_weights, least_rows=2))
+    require(count_checks(mixture.weights, mixture.log_weights, least_rows=2))
 
 
 def _data_checks(mixture: Mixture) -> list[Check]:
@@ -135,59 +136,6 @@ def with_bandwidths(mixture: Mixture, bandwidths: Any) -> Mixture:
 def _bandwidth_check(name: str, bandwidth: Precise | None) -> Check:
     complaint = name + " must be positive and finite, but entry {row} is not. Give it in the units of x."
     return Check(Status.BAD_BANDWIDTH, complaint, positive, (bandwidth,))
-
-
-def weight_checks(weights: Precise | None, log_weights: Precise | None, prefix: str = "") -> list[Check]:
-    return [
-        Check(
-            Status.BAD_WEIGHTS,
-            prefix + "weights must be finite and not negative, but row {row} is not. Use 0 to leave a row out.",
-            lambda w: (w >= 0) & (w < math.inf),
-            (weights,),
-        ),
-        Check(
-            Status.BAD_WEIGHTS,
-            "log_weights must not be NaN or +inf, but row {row} is. Use -inf to leave a row out.",
-            lambda log_w: log_w < math.inf,
-            (log_weights,),
-        ),
-        *_count_checks(weights, log_weights, 1, prefix),
-    ]
-
-
-def _count_checks(
-    weights: Precise | None, log_weights: Precise | None, least_rows: int, prefix: str = ""
-) -> list[Check]:
-    too_few = f"must leave at least {least_rows} row(s) with positive weight."
-    return [
-        Check(Status.BAD_WEIGHTS, f"{prefix}weights {too_few}", lambda w: (w > 0).sum() >= least_rows, (weights,)),
-        Check(
-            Status.BAD_WEIGHTS,
-            f"log_weights {too_few}",
-            lambda log_w: (log_w > -math.inf).sum() >= least_rows,
-            (log_weights,),
-        ),
-    ]
-
-
-def rows_check(
-    status: Status, name: str, rows: Precise, weights: Precise | None = None, log_weights: Precise | None = None
-) -> Check:
-    """Rows must be finite unless their weight is zero."""
-
-    def holds(rows: Any, weights: Any, log_weights: Any) -> Any:
-        absent = is_absent(weights, log_weights)
-        return finite(rows) if absent is False else finite(rows) | absent[:, None]
-
-    remedy = "Drop that row." if name == "q" else "Drop that row, or give it zero weight."
-    return Check(status, f"{name} holds NaN or infinity in row {{row}}. {remedy}", holds, (rows, weights, log_weights))
-
-
-def is_absent(weights: Any, log_weights: Any) -> Any:
-    """Which rows have zero weight."""
-    if weights is not None:
-        return weights == 0
-    return False if log_weights is None else log_weights == -math.inf
 
 
 def _is_positive_definite(matrix: Any) -> Any:

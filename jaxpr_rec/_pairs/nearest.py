@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import as_queries, as_samples, require, require_room
+from jaxpr_rec._core.data import rows_check
 from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, float_type
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.windows import root
 from jaxpr_rec._pairs import direct, tiles, tree
-from jaxpr_rec._pairs.mixture import rows_check
 from jaxpr_rec._pairs.problem import Parts, Samples, middle, relative
 
 _LEAF = 16  # samples in a leaf of the tree, and in a group of the search by groups

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxpr_rec._core.data import is_absent
 from jaxpr_rec._core.precise import Precise, two_sum
 from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.windows import Window
-from jaxpr_rec._pairs.mixture import Mixture, is_absent
+from jaxpr_rec._pairs.mixture import Mixture
 
 Parts = tuple[Array, ...]  # one or two (d, count) arrays that add up to the coordinates
 

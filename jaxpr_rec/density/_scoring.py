@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import Check, as_column, as_queries, require
+from jaxpr_rec._core.data import rows_check, weight_checks
 from jaxpr_rec._core.opaque import in_float64, is_eager
 from jaxpr_rec._core.precise import Precise, float_type, pack
 from jaxpr_rec._core.progress import with_bar
@@ -18,7 +19,7 @@ from jaxpr_rec._core.windows import self_overlap
 from jaxpr_rec._pairs import tiles
 from jaxpr_rec._pairs.evaluate import Routes, count_routes, row_numbers
 from jaxpr_rec._pairs.log_density import log_density
-from jaxpr_rec._pairs.mixture import Mixture, require_two_rows, rows_check, weight_checks
+from jaxpr_rec._pairs.mixture import Mixture, require_two_rows
 from jaxpr_rec._pairs.problem import Weights, as_weights
 from jaxpr_rec._pairs.request import Queries, Request, Result
 

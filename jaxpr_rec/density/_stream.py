@@ -13,12 +13,13 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_queries, require
+from jaxpr_rec._core.data import rows_check
 from jaxpr_rec._core.opaque import is_eager
 from jaxpr_rec._core.precise import as_precise, float_type, on_device
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._pairs.log_density import log_density
-from jaxpr_rec._pairs.mixture import Mixture, make_mixture, rows_check
+from jaxpr_rec._pairs.mixture import Mixture, make_mixture
 from jaxpr_rec._pairs.request import Queries, make_request
 from jaxpr_rec.density import _rules
 from jaxpr_rec.density._chunks import Source, read_ahead

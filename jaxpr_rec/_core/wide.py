@@ -1,0 +1,159 @@
+"""The core of a fit or a method: a jitted function whose body has float64, whatever the user has enabled."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpr_rec._core.meshes import is_spread
+from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager
+from jaxpr_rec._core.precise import Precise, float_type, pack
+from jaxpr_rec._core.progress import with_bar
+from jaxpr_rec._core.report import Report, Screened, Status
+
+Function = Callable[..., Any]
+
+_BYTES_SIDE_BY_SIDE = 2**28  # of arguments, over all the lanes of a vmap that run at once
+_VALUES_IN_A_BLOCK = 2**19
+
+
+def wide(function: Function, *, surrogate: Function | None = None, lanes: int | Function | None = None) -> Function:
+    """Compile `function(*pytrees, **static)` with 64-bit types enabled. Its keywords are static.
+
+    Floats in its result are narrowed to the user's type, except those wrapped as `Precise(array)`, which keep their
+    digits. If an argument is `Screened` and has a bad status, they all turn to NaN, as do their derivatives,
+    and each `Report` in the result takes that status.
+
+    Args:
+        function: It must not call a jitted function that asks for `platform` or `is_differentiated`.
+        surrogate: Takes the arguments, then the result, then the keywords. It returns a pytree like the result whose
+            first derivative in the arguments is that of `function`: one Newton step from an optimum, for example.
+        lanes: How many lanes of a `vmap` may run side by side, or a function of the arguments that says so.
+            By default, as many as have 256 MiB of arguments.
+    """
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def run(arguments: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
+        dtype, static = float_type(), dict(keywords)
+
+        def narrowed(inner: Function) -> Function:
+            return lambda *given: _narrow(_screened(functools.partial(inner, **static), *given), dtype)
+
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arguments))
+        count = lanes(*arguments, **static) if callable(lanes) else lanes or _BYTES_SIDE_BY_SIDE // max(size, 1)
+        slopes = None if surrogate is None else narrowed(surrogate)
+        return in_float64(narrowed(function), arguments, surrogate=slopes, lanes=max(count, 1))
+
+    return functools.wraps(function)(lambda *arguments, **static: run(arguments, tuple(sorted(static.items()))))
+
+
+def by_rows(function: Function) -> Function:
+    """Like `wide`, for `function(model, rows, **static)` whose result has a row for each row of a `Precise`.
+
+    A row that is not finite gets NaN. Eager calls go in blocks of a few fixed sizes, so that a new number of rows
+    seldom compiles anything, and memory stays small.
+    """
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def run(model: Any, rows: Precise, keywords: tuple[tuple[str, Any], ...]) -> Any:
+        dtype = float_type()
+
+        def inner(model: Any, rows: Precise) -> Any:
+            factor = jnp.where(jnp.isfinite(rows.wide()).all(axis=1), 1.0, np.nan)
+            result = function(model, rows, **dict(keywords))
+            return _narrow(_map_floats(lambda a: (a.T * factor).T, result), dtype)
+
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((model, rows)))
+        return in_float64(inner, model, rows, lanes=max(1, _BYTES_SIDE_BY_SIDE // max(size, 1)))
+
+    @functools.wraps(function)
+    def call(model: Any, rows: Precise, **static: Any) -> Any:
+        keywords, m = tuple(sorted(static.items())), len(rows)
+        if not m or not is_eager((model, rows)) or is_spread(rows) or not _is_on_host(rows):
+            return run(model, rows, keywords)
+        size = min(1 << max(6, (m - 1).bit_length()), block_rows(rows.shape[1]))
+        rows = jax.tree.map(np.asarray, rows)
+        starts = range(0, m, size)
+        starts = with_bar(starts, "Scoring") if len(starts) > 8 else starts  # type: ignore[assignment]
+        parts = [run(model, padded(rows[start : start + size], size), keywords) for start in starts]
+        return jax.tree.map(lambda *blocks: jax.device_put(np.concatenate(blocks)[:m]), *parts)
+
+    return call
+
+
+def block_rows(d: int) -> int:
+    """How many rows of d features to handle at once: a power of two."""
+    return 1 << max(6, (_VALUES_IN_A_BLOCK // d).bit_length() - 1)
+
+
+def padded(rows: Any, size: int) -> Any:
+    """A pytree of NumPy rows, with rows of zeros added to make `size`."""
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        missing = size - len(array)
+        return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)]) if missing else array
+
+    return jax.tree.map(pad, rows)
+
+
+def first_fault(*statuses: Any) -> Array:
+    """The first of these that is not OK."""
+    return functools.reduce(lambda a, b: jnp.where(a == Status.OK, b, a), statuses, jnp.int32(0)).astype(jnp.int32)
+
+
+def spoiled(tree: Any, status: Any) -> Any:
+    """The tree, unless the status is a fault: then its floats are NaN and its reports take that status."""
+
+    def amend(node: Any) -> Any:
+        if isinstance(node, Report):
+            return dataclasses.replace(node, status=first_fault(status, node.status))
+        return _map_floats(functools.partial(_poisoned, status), node)
+
+    return jax.tree.map(amend, tree, is_leaf=lambda node: isinstance(node, Report | Precise))
+
+
+def _poisoned(status: Any, array: Array) -> Array:
+    """A product, because selecting NaN would leave a silent zero derivative."""
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return array * jnp.where(status == Status.OK, 1, np.nan).astype(array.dtype) if is_float else array
+
+
+def _screened(function: Function, arguments: tuple[Any, ...], *result: Any) -> Any:
+    statuses = [argument.status for argument in arguments if isinstance(argument, Screened)]  # type: ignore[attr-defined]
+    if not statuses:
+        return function(*arguments, *result)
+    status = first_fault(*statuses)
+    if is_differentiated():  # a mask on the way back could turn NaN into 0
+        arguments = jax.tree.map(functools.partial(_poisoned, status), arguments)
+    return spoiled(function(*arguments, *result), status)
+
+
+def _is_on_host(rows: Precise) -> bool:
+    return jax.default_backend() == "cpu" or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(rows))
+
+
+def _map_floats(change: Function, tree: Any) -> Any:
+    def visit(node: Any) -> Any:
+        if isinstance(node, Precise):
+            return Precise(change(node.wide()), rest=node.rest)
+        node = jnp.asarray(node)
+        return change(node) if jnp.issubdtype(node.dtype, jnp.floating) else node
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Precise))
+
+
+def _narrow(tree: Any, dtype: np.dtype) -> Any:
+    def visit(node: Any) -> Any:
+        if isinstance(node, Precise):
+            return dataclasses.replace(pack(node.wide(), dtype), rest=node.rest)
+        node = jnp.asarray(node)
+        if jnp.issubdtype(node.dtype, jnp.floating):
+            return node.astype(dtype)
+        return node.astype(jnp.int32) if node.dtype == jnp.int64 else node
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Precise))

@@ -1,0 +1,77 @@
+"""Linear algebra on covariances that may be singular. For use inside `in_float64`, on standardised features."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# A variance below this share of the largest is taken for the rounding of float64 sums, whatever their length.
+_ROUNDING = 1e-14
+_LEAST_SHARE = 1e-12  # of the total variance, in any direction, that a class is taken to have
+
+
+class Whitening(NamedTuple):
+    """W with Wᵀ S W = I on the directions in which S has variance. Its other columns are 0."""
+
+    matrix: Array  # (d, d)
+    is_live: Array  # (d,), for each column
+
+    @property
+    def dropped(self) -> Array:
+        return (~self.is_live).sum(dtype=jnp.int32)
+
+    def solve(self, right: Array) -> Array:
+        """S⁺ right."""
+        return self.matrix @ (self.matrix.T @ right)
+
+
+def whitening(covariance: Array) -> Whitening:
+    """Its derivatives are finite even where eigenvalues repeat."""
+    variances, axes = jnp.linalg.eigh(lax.stop_gradient(covariance))
+    is_live = variances > _ROUNDING * max(len(variances), 8) * variances[-1]
+    rough = jnp.where(is_live, axes * lax.rsqrt(jnp.where(is_live, variances, 1)), 0)
+    return Whitening(_refined(rough, covariance, ~is_live), is_live)
+
+
+def whitening_within(within: Array, total: Whitening) -> tuple[Whitening, Array]:
+    """Whiten a class's covariance on the directions in which all the samples vary, and count those that it lacks.
+
+    They are what separates the classes best, so each gets a tiny variance where a pseudo-inverse would drop it.
+    """
+    base = lax.stop_gradient(total.matrix)
+    # Dead directions get a variance that no other has, so that they do not mix with any.
+    variances, axes = jnp.linalg.eigh(base.T @ lax.stop_gradient(within) @ base - jnp.diag(~total.is_live))
+    is_live = variances > -0.5
+    least = jnp.maximum(_LEAST_SHARE, _ROUNDING * ((base @ axes) ** 2).sum(axis=0))
+    raised = jnp.maximum(variances, least)
+    rough = jnp.where(is_live, base @ axes * lax.rsqrt(raised), 0)
+    matrix = _refined(rough, within, jnp.where(is_live, 1 - variances / raised, 1))
+    return Whitening(matrix, is_live), (is_live & (variances < least)).sum(dtype=jnp.int32)
+
+
+def _refined(rough: Array, covariance: Array, missing: Array) -> Array:
+    """What `rough` leaves is the identity up to rounding. Its Cholesky factor carries the derivatives."""
+    factor = jnp.linalg.cholesky(rough.T @ covariance @ rough + jnp.diag(missing))
+    return jax.scipy.linalg.solve_triangular(factor, rough.T, lower=True).T
+
+
+@jax.custom_jvp
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues from the largest down, and eigenvectors as columns. Equal eigenvalues give no NaN derivatives."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values[::-1], vectors[:, ::-1]
+
+
+@eigh.defjvp
+def _eigh_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    values, vectors = eigh(*primals)
+    turned = vectors.T @ (tangents[0] + tangents[0].T) @ vectors / 2
+    gaps = values - values[:, None]
+    is_apart = abs(gaps) > 1e-12 * abs(values).max()
+    return (values, vectors), (turned.diagonal(), vectors @ (turned * (is_apart / jnp.where(is_apart, gaps, 1))))
+
+
+def safe_sqrt(value: Array) -> Array:
+    """The root, with 0 and a zero derivative where the value is not positive. NaN stays NaN."""
+    return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
