@@ -1,28 +1,27 @@
-"""Bandwidths from the size and the spread of the data."""
+"""Bandwidths chosen from the data."""
 
 import math
-from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxpr_rec._core.checks import Check, one_of, positive, require
-from jaxpr_rec._core.opaque import in_float64
-from jaxpr_rec._core.precise import Precise, as_precise, float_type, pack
-from jaxpr_rec._core.report import Status
-from jaxpr_rec._pairs.mixture import Mixture, make_mixture
-from jaxpr_rec._pairs.problem import clean_samples, relative
+from jaxpr_rec._core.checks import Check, one_of, positive, require, whole_number
+from jaxpr_rec._core.precise import Precise, as_precise, float_type
+from jaxpr_rec._core.report import Status, warn_unless_converged
+from jaxpr_rec._core.wide import spoiled, wide
+from jaxpr_rec._pairs.mixture import Mixture, make_mixture, require_two_rows
+from jaxpr_rec._pairs.request import make_request
+from jaxpr_rec._solve.descent import require_optimizer
+from jaxpr_rec.density import _survey
+from jaxpr_rec.density._descent import Options, descend
+from jaxpr_rec.density._reference import effective_size, moments
+from jaxpr_rec.density._survey import BY_MOMENTS, BY_QUARTILES, BY_SPECTRUM
 
-# The Gaussian window's bandwidth is this, given d, times the standard deviation times n^(-1/(d+4)).
-_FACTORS = {
-    "auto": lambda d: 1.0,
-    "scott": lambda d: 1.0,
-    "silverman": lambda d: (4 / (d + 2)) ** (1 / (d + 4)),
-}
+_BY_DESCENT = ("likelihood", "least_squares")
+_IN_CHUNKS = ("auto", *BY_MOMENTS, *BY_SPECTRUM)
+_RULES = (*_IN_CHUNKS, *BY_QUARTILES, *_BY_DESCENT)
+_STEPS = 500
 
 
 def select_bandwidth(
@@ -34,66 +33,79 @@ def select_bandwidth(
     weights: Any = None,
     log_weights: Any = None,
     counts: bool = False,
+    matrix: bool = False,
+    optimizer: Any = None,
+    steps: int | None = None,
 ) -> Any:
     """A bandwidth for each axis, in the units of x, or a scalar for one feature.
 
-    With σ_k the standard deviation of axis k, the Gaussian window gets
+    With σ the standard deviation of an axis and s = min(σ, IQR/1.34), the Gaussian window gets
 
-        "scott", and "auto":  h_k = σ_k n^(-1/(d+4))
-        "silverman":          h_k = σ_k (n (d+2)/4)^(-1/(d+4))
+        "auto":            for one feature the least integrated squared error, estimated from the spectrum without
+                           its noise. For more, the greatest leave-one-out likelihood of a sample of the rows.
+        "scott":           σ n^(-1/(d+4)), as in scipy
+        "silverman":       σ (n (d+2)/4)^(-1/(d+4)), as in scipy
+        "nrd0", "nrd":     0.9 s n^(-1/5) and 1.06 s n^(-1/5), as in R
+        "sheather_jones":  the root of h = (2√π n ∫f''²)^(-1/5), where the estimate of f'' depends on h
+        "sheather_jones_direct":  the same with a fixed estimate of f''
+        "isj":             Botev's form of that equation, which assumes no normal density
+        "likelihood":      the maximum of the mean of log p_-i(x_i), where p_-i leaves row i out
+        "least_squares":   the minimum of ∫p² - 2 · the mean of p_-i(x_i)
 
     Any other window gets the bandwidth at which it has the same standard deviation. With weights, n is Kish's
-    effective size (Σw)²/Σw², or Σw if `counts` says that they count repeated rows. Both rules suit data with one
-    mode and oversmooth others: `sweep` chooses from the data.
+    effective size (Σw)²/Σw², or Σw if `counts` says that they count repeated rows.
 
-    >>> import jaxpr_rec as pr
+    Args:
+        matrix: Return a full (d, d) matrix for `fit_parzen`'s `bandwidth_matrix`. It goes with "scott" and
+            "silverman", which scale the covariance, and with the last two rules.
+        optimizer: For the last two rules, an optax optimiser such as `optax.adam(0.05)` in place of L-BFGS.
+        steps: The most steps that they may take: 500 by default.
+
     >>> print(f"{pr.density.select_bandwidth([1.0, 2.0, 3.0], 'scott'):.4f}")
     0.8027
 
-    Scott (1992), Multivariate Density Estimation. Silverman (1986), Density Estimation for Statistics and
-    Data Analysis.
+    Scott (1992), Multivariate Density Estimation. Silverman (1986), Density Estimation for Statistics and Data
+    Analysis. Sheather and Jones (1991), A reliable data-based bandwidth selection method for kernel density
+    estimation. Chiu (1992), An automatic bandwidth selector for kernel density estimation. Botev, Grotowski and
+    Kroese (2010), Kernel density estimation via diffusion.
     """
+    one_of("rule", rule, _RULES)
+    if matrix:
+        one_of("With matrix=True, rule", rule, (*BY_MOMENTS, *_BY_DESCENT))
+    if optimizer is not None or steps is not None:
+        one_of("With optimizer or steps, rule", rule, _BY_DESCENT)
+    require_optimizer(optimizer)
     mixture = make_mixture(x, window=window, radial=radial, weights=weights, log_weights=log_weights)
-    return by_rule(mixture, rule, counts).read()
+    steps = _STEPS if steps is None else whole_number("steps", steps)
+    return by_rule(mixture, rule, counts, matrix=matrix, optimizer=optimizer, steps=steps).read()
 
 
-def by_rule(mixture: Mixture, rule: str, counts: bool) -> Precise:
-    bandwidth = _by_rule(mixture, _factor(mixture, rule), counts)
+def by_rule(
+    mixture: Mixture, rule: str, counts: bool, *, matrix: bool = False, optimizer: Any = None, steps: int = _STEPS
+) -> Precise:
+    one_of("a bandwidth rule", rule, _RULES)
+    factor, report = _window_factor(mixture), None
+    if rule in _BY_DESCENT:
+        require_two_rows(mixture)
+        options = Options(rule, counts, matrix, optimizer, steps, float_type())
+        root, report, *_ = descend(make_request(mixture, "auto", None), options=options)
+        bandwidth, result = _from_root(mixture, root, factor=factor, is_matrix=matrix)
+    else:
+        bandwidth = result = _in_memory(mixture, rule=rule, counts=counts, factor=factor)
+        result = _with_correlations(mixture, bandwidth) if matrix else result
+    if report is not None:
+        warn_unless_converged(report)
     require([spread_check(bandwidth)])
-    return bandwidth
+    return result
 
 
-def by_rule_in_chunks(chunks: Iterable[tuple[Mixture, float]], rule: str, counts: bool) -> Any:
-    """`by_rule` for the union of mixtures, each given with the log of its weight."""
-    found = [
-        (_factor(mixture, rule), log_weight, *(np.asarray(part.read()) for part in _summary(mixture)))
-        for mixture, log_weight in chunks
-    ]
-    factors, log_weights, sizes, means, deviations = map(np.array, zip(*found))
-    log_total = np.logaddexp.reduce(log_weights)
-    shares = np.exp(log_weights - log_total)
-    offsets = means - means[0]
-    offsets -= shares @ offsets
-    deviation = np.hypot.reduce(np.sqrt(shares)[:, None] * np.hypot(deviations, offsets), axis=0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        bandwidth = _bandwidth(factors[0], deviation, np.exp(log_total) if counts else 1 / (shares**2 / sizes).sum())
+def by_rule_in_chunks(chunks: _survey.Chunks, rule: str, counts: bool) -> Any:
+    """`by_rule` for the union of the chunks."""
+    one_of("a bandwidth rule for a stream", rule, _IN_CHUNKS)
+    bandwidth, last = _survey.in_chunks(chunks, rule, counts)
+    bandwidth = _squeezed(_window_factor(last) * bandwidth)
     require([spread_check(as_precise(bandwidth, "bandwidth"))])
     return bandwidth
-
-
-def _factor(mixture: Mixture, rule: str) -> float:
-    one_of("a bandwidth rule", rule, _FACTORS)
-    d = mixture.samples.shape[1]
-    deviation = mixture.window.deviation(d)
-    if not math.isfinite(deviation):
-        raise ValueError("This window has no finite variance, so no rule can scale it. Give a bandwidth.")
-    return _FACTORS[rule](d) / deviation
-
-
-def _bandwidth(factor: float, deviation: Any, size: Any) -> Any:
-    d = len(deviation)
-    bandwidth = factor * deviation * (size / (size - 1)) ** 0.5 * size ** (-1 / (d + 4))
-    return bandwidth[0] if d == 1 else bandwidth
 
 
 def spread_check(bandwidth: Precise) -> Check:
@@ -103,61 +115,49 @@ def spread_check(bandwidth: Precise) -> Check:
     return Check(Status.NO_SPREAD, complaint, positive, (bandwidth,))
 
 
-@partial(jax.jit, static_argnums=2)
 def scheduled(mixture: Mixture, first: Precise, counts: bool) -> Precise:
     """h_N = h_1 / √N."""
-    dtype = float_type()
-    return in_float64(lambda both: pack(both[1].wide() / jnp.sqrt(_size(both[0], counts)), dtype), (mixture, first))
+    return _scheduled(mixture, first, counts=counts)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _by_rule(mixture: Mixture, factor: float, counts: bool) -> Precise:
-    dtype = float_type()
-    return in_float64(lambda given: pack(_bandwidth(factor, _moments(given)[1], _size(given, counts)), dtype), mixture)
+def _window_factor(mixture: Mixture) -> float:
+    deviation = mixture.window.deviation(mixture.samples.shape[1])
+    if not math.isfinite(deviation):
+        raise ValueError("This window has no finite variance, so no rule can scale it. Give a bandwidth.")
+    return 1 / deviation
 
 
-@jax.jit
-def _summary(mixture: Mixture) -> list[Precise]:
-    """The effective size, the means and the deviations."""
-    dtype = float_type()
-    return in_float64(lambda given: [pack(a, dtype) for a in (_size(given, False), *_moments(given))], mixture)
+def _squeezed(bandwidth: Any) -> Any:
+    return bandwidth[0] if len(bandwidth) == 1 else bandwidth
 
 
-def _size(mixture: Mixture, counts: bool) -> Array:
-    if not mixture.is_weighted:
-        return jnp.float64(len(mixture.samples))
-    if counts and mixture.weights is not None:
-        return mixture.weights.wide().sum()
-    if counts and mixture.log_weights is not None:
-        return jnp.exp(mixture.log_weights.wide()).sum()
-    weights = clean_samples(mixture)[1].linear
-    return weights.sum() ** 2 / (weights**2).sum()
+@wide
+def _scheduled(mixture: Mixture, first: Precise, *, counts: bool) -> Precise:
+    return Precise(first.wide() / jnp.sqrt(effective_size(mixture, counts)))
 
 
-def _moments(mixture: Mixture) -> tuple[Array, Array]:
-    """Means, and root mean squares about them: exactly 0 for a constant column, and finite in any units."""
-    samples, weights = clean_samples(mixture)
-    anchor = samples.given[jnp.argmax(weights.live_logs) if mixture.is_weighted else 0].parts()
-    offsets = relative(samples.rows, lax.stop_gradient(anchor[0])) - sum(anchor[1:])
-    # One pass is enough: the heaviest sample is within √n deviations of the mean, so little cancels.
-    few = np.arange(0, len(offsets), -(-len(offsets) // 63))
-    spread = jnp.abs(relative(samples.piece(lambda a: a[few]).rows, anchor[0]))
-    unit = spread.max(
-        axis=0, where=weights.live[few][:, None] if mixture.is_weighted else None, initial=0
-    ) + 1e-16 * jnp.abs(anchor[0])
-    unit = lax.stop_gradient(jnp.where(unit > 0, unit, 1))
-    offsets = jnp.clip(offsets * (1 / unit), -1e150, 1e150)
-    shares = weights.linear[:, None] if mixture.is_weighted else 1.0
-    # A reduction of several arrays reads the samples in place, where one at a time would make float64 copies.
-    first, second = _column_sums(shares * offsets, shares * offsets**2) / (
-        jnp.sum(shares) if mixture.is_weighted else len(offsets)
+@wide
+def _in_memory(mixture: Mixture, *, rule: str, counts: bool, factor: float) -> Precise:
+    return _checked(factor * _squeezed(_survey.in_memory(mixture, rule, counts)), mixture)
+
+
+@wide
+def _from_root(mixture: Mixture, root: Precise, *, factor: float, is_matrix: bool) -> tuple[Precise, Precise]:
+    """The bandwidths to check, and the result."""
+    lower = factor * root.wide()
+    bandwidth = _checked(_squeezed(lower.diagonal()), mixture)
+    return bandwidth, _checked(lower @ lower.T, mixture) if is_matrix else bandwidth
+
+
+@wide
+def _with_correlations(mixture: Mixture, bandwidth: Precise) -> Precise:
+    points, shares = _survey.points_and_shares(mixture)
+    scaled = (points - shares @ points) / moments(mixture)[1] * bandwidth.wide()
+    return _checked((scaled.T * shares) @ scaled, mixture)
+
+
+def _checked(bandwidth: Array, mixture: Mixture) -> Precise:
+    """NaN for bad input, and for a column with no spread."""
+    return spoiled(
+        Precise(bandwidth * jnp.where(bandwidth.ndim == 2 or bandwidth > 0, 1, jnp.nan)), mixture.data_status
     )
-    return anchor[0] + unit * first, unit * jnp.sqrt(second - first**2)
-
-
-@jax.custom_jvp
-def _column_sums(a: Array, b: Array) -> Array:
-    return jnp.stack(lax.reduce((a, b), (0.0, 0.0), lambda x, y: (x[0] + y[0], x[1] + y[1]), (0,)))
-
-
-_column_sums.defjvp(lambda primals, tangents: (_column_sums(*primals), jnp.stack([t.sum(axis=0) for t in tangents])))

@@ -41,7 +41,7 @@ class StreamedParzen:
         """The log density at each query, in one pass. The queries must fit in memory."""
         q = on_device(as_precise(q, "q"))
         total, weight, shape = np.array(-np.inf), -np.inf, None
-        for mixture, log_weight in self._chunks(q):
+        for mixture, log_weight, _ in self._chunks(q):
             points, first_shape = as_queries(q, mixture.samples.shape[1])
             if shape is None:
                 require([rows_check(Status.BAD_QUERIES, "q", points)])
@@ -58,22 +58,22 @@ class StreamedParzen:
         is_whole = limits is None
         if is_whole:
             _require_second_pass(self._source, "limits")
-            ends = np.stack([grid_limits(mixture, bandwidths) for mixture, _ in self._chunks()])
+            ends = np.stack([grid_limits(mixture, bandwidths) for mixture, *_ in self._chunks()])
             limits = np.stack([ends[..., 0].min(axis=0), ends[..., 1].max(axis=0)], axis=1)
         mean, weight = np.array(0.0), -np.inf
-        for mixture, log_weight in self._chunks(limits, bandwidths):
+        for mixture, log_weight, _ in self._chunks(limits, bandwidths):
             grid, weight = make_grid(mixture, size, limits, bandwidths), np.logaddexp(weight, log_weight)
             share = math.exp(log_weight - weight)
             mean = (1 - share) * mean + share * np.asarray(grid.pdf, np.float64)
         return dataclasses.replace(grid, pdf=jnp.asarray(mean, float_type()), _is_whole=is_whole)
 
-    def _chunks(self, *arguments: Any) -> Iterator[tuple[Mixture, float]]:
-        """Each chunk's mixture and log weight. The next is read, checked and sent to the device meanwhile."""
+    def _chunks(self, *arguments: Any) -> Iterator[tuple[Mixture, float, int]]:
+        """Each chunk's mixture, log weight and first row. The next is read, checked and sent to the device meanwhile."""
         if not is_eager((self.bandwidth, arguments)):
             raise ValueError("A streamed density reads its source from Python, so call it outside jit, vmap and grad.")
         yield from with_bar(read_ahead(self._load()), "reading", self._source.chunk_count)
 
-    def _load(self) -> Iterator[tuple[Mixture, float]]:
+    def _load(self) -> Iterator[tuple[Mixture, float, int]]:
         start, is_empty = 0, True
         for samples, weights in self._source:
             if weights is None or np.any(weights != 0):
@@ -83,7 +83,7 @@ class StreamedParzen:
                     in_source = re.sub(r"(?<=\brow )\d+", lambda row, start=start: str(start + int(row[0])), str(error))  # type: ignore[misc]
                     raise ValueError(in_source) from None
                 is_empty = False
-                yield on_device(mixture), _log_sum(weights) if weights is not None else math.log(len(samples))
+                yield on_device(mixture), math.log(len(samples)) if weights is None else _log_sum(weights), start
             start += len(samples)
         if is_empty:
             raise ValueError("source must have at least one row with positive weight.")
@@ -105,7 +105,7 @@ def stream_parzen(
     Args:
         source: An array that can be sliced by rows, such as a `numpy.memmap`; or an iterable of chunks, each an
             array of rows or a tuple (rows, weights); or a function that returns such an iterable. An iterator
-            gives one pass only, and a bandwidth rule takes a pass of its own.
+            gives one pass only, and a bandwidth rule takes one or two of its own.
         weights: For an array: one for each row, which may be memory-mapped too.
         chunk_rows: How many rows to hold at once. The default is about four million numbers' worth.
 
@@ -124,7 +124,7 @@ def stream_parzen(
         raise ValueError("Give one of bandwidth and bandwidth_matrix.")
     if isinstance(bandwidth, str):
         _require_second_pass(source, "a bandwidth as numbers")
-        bandwidth = _rules.by_rule_in_chunks(StreamedParzen(None, source, fit)._chunks(), bandwidth, counts)
+        bandwidth = _rules.by_rule_in_chunks(StreamedParzen(None, source, fit)._chunks, bandwidth, counts)
     return StreamedParzen(jax.tree.map(np.copy, bandwidth), source, fit)
 
 

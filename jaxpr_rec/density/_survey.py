@@ -1,0 +1,183 @@
+"""The rules that take one or two passes over the rows, whether those are in memory or come in chunks."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpr_rec._core.precise import Precise, as_precise
+from jaxpr_rec._core.wide import wide
+from jaxpr_rec._pairs.mixture import Mixture
+from jaxpr_rec._pairs.problem import clean_samples, relative
+from jaxpr_rec.density import _spectrum
+from jaxpr_rec.density._neighbourhood import by_likelihood
+from jaxpr_rec.density._reference import effective_size, moments, scott, silverman_factor
+from jaxpr_rec.density._sketch import NORMAL_WIDTH, SKETCH_ROWS, Column, Sketch, columns, merged, sketch
+from jaxpr_rec.density._ties import _SMOOTH
+
+BY_MOMENTS = ("scott", "silverman")
+BY_QUARTILES = ("nrd0", "nrd")
+BY_SPECTRUM = ("sheather_jones", "sheather_jones_direct", "isj")
+
+Chunks = Callable[[], Iterable[tuple[Mixture, float, int]]]  # each with the log of its weight, and its first row
+
+
+class Survey(NamedTuple):
+    """What one pass finds. Its methods are for use inside `in_float64`."""
+
+    size: Any
+    reference: Any  # Scott's bandwidths, or None where nothing needs them
+    few: Any  # a `Sketch`, or None likewise
+
+    def columns(self, counts: bool) -> Column:
+        return columns(self.few.rows.wide(), self.few.shares, self.size, counts)
+
+    def least(self, columns: Column) -> Array:
+        """Narrower bandwidths would show the rounding. A discrete axis among others may have as little as Scott's."""
+        least = _SMOOTH * columns.step
+        if self.reference is None:
+            return least
+        least = least if len(least) == 1 else jnp.minimum(least, self.reference)
+        return jnp.where(columns.width > 0, least, self.reference)  # the sketch may miss a column's few other values
+
+
+def survey(mixture: Mixture, counts: bool, slots: int, needs_reference: bool = True) -> Survey:
+    size = effective_size(mixture, counts)
+    points, shares = points_and_shares(mixture)
+    reference = scott(moments(mixture)[1], size) if needs_reference else None
+    return Survey(size, reference, sketch(Precise(points), shares, slots) if slots else None)
+
+
+def points_and_shares(mixture: Mixture, anchor: Array | None = None) -> tuple[Array, Array]:
+    """Only numbers that float64 cannot hold are moved, since a centre near an outlier would cost the others digits."""
+    samples, weights = clean_samples(mixture)
+    return relative(samples.rows, _anchor(mixture) if anchor is None else anchor), weights.linear / weights.linear.sum()
+
+
+def _anchor(mixture: Mixture) -> Array:
+    samples, weights = clean_samples(mixture)
+    if len(samples.rows) == 1:
+        return jnp.zeros(mixture.samples.shape[1])
+    return lax.stop_gradient(samples.given[jnp.argmax(weights.live_logs)].wide())
+
+
+def in_memory(mixture: Mixture, rule: str, counts: bool) -> Array:
+    """The Gaussian window's bandwidths. For use inside `in_float64`."""
+    n, d = mixture.samples.shape
+    slots = 0 if rule in BY_MOMENTS else n if rule in BY_QUARTILES else SKETCH_ROWS
+    found = survey(mixture, counts, slots, needs_reference=rule != "auto" or d > 1 or n > slots)
+
+    def bins(columns: Column) -> Array:
+        return _spectrum.binned(*points_and_shares(mixture), columns, _spectrum.node_count(n))
+
+    return _select(found, bins, rule, counts and n <= slots, n > 2**16)
+
+
+def _select(found: Survey, bins: Callable[[Column], Array], rule: str, counts: bool, is_large: bool) -> Array:
+    """`counts` says that the sketch holds all rows, and that their weights count them."""
+    if rule in BY_MOMENTS:
+        return found.reference * (1 if rule == "scott" else silverman_factor(len(found.reference)))
+    axes, size, d = found.columns(counts), found.size, found.few.rows.shape[1]
+    least = found.least(axes)
+    if rule == "auto" and d > 1:
+        return by_likelihood(found.few, axes, least, size, counts, 2048 if is_large else 512)[0]
+
+    deviation = None if found.reference is None else found.reference * size ** (1 / (d + 4))
+    # From the rate and the normal reference of one axis to those of d.
+    widening = size ** (1 / 5 - 1 / (d + 4)) * silverman_factor(d) / silverman_factor(1)
+    if rule in BY_QUARTILES:
+        return (
+            (0.9 if rule == "nrd0" else 1.06) * _smaller(deviation, axes.quartile_range / 1.34) * size**-0.2 * widening
+        )
+
+    def of_axis(bins: Array, axis: Column, deviation: Any) -> Array:
+        spectrum = _spectrum.spectrum(bins, axis, size)
+        if rule in ("auto", "isj"):
+            return _spectrum.least_risk(spectrum) if rule == "auto" else _spectrum.botev(spectrum)
+        scale = _smaller(deviation, axis.bulk_range / 1.349) / axis.width
+        # A spread beyond the width measures the space between modes, and not the modes.
+        return _spectrum.sheather_jones(
+            spectrum, jnp.where(scale > 1, 1 / NORMAL_WIDTH, scale), rule != "sheather_jones"
+        )
+
+    safe = axes._replace(width=jnp.where(axes.width > 0, axes.width, 1))
+    bandwidths = jax.vmap(of_axis)(bins(safe), safe, deviation) * axes.width * widening
+    return jnp.where(axes.width > 0, jnp.maximum(bandwidths, least), least)
+
+
+def _smaller(deviation: Array, robust: Array) -> Array:
+    return jnp.where(robust > 0, jnp.minimum(deviation, robust), deviation)
+
+
+def in_chunks(chunks: Chunks, rule: str, counts: bool) -> tuple[np.ndarray, Mixture]:
+    """What `in_memory` gives for the union of the chunks, and the last of them."""
+    summaries, few, log_total, anchor = [], None, -math.inf, None
+    for mixture, log_weight, start in chunks():
+        summaries.append((log_weight, *_on_host(_summary(mixture))))
+        log_total, n = np.logaddexp(log_total, log_weight), start + len(mixture.samples)
+        if rule not in BY_MOMENTS:
+            anchor, part = _chunk_sketch(mixture, anchor, as_precise(np.float64(start), "start"))
+            part = Sketch(*_on_host(part))
+            few = part if few is None else merged(few, part, math.exp(log_weight - log_total))
+
+    log_weights, sizes, means, deviations = map(np.array, zip(*summaries))
+    shares = np.exp(log_weights - log_total)
+    offsets = means - means[0]
+    offsets -= shares @ offsets
+    deviation = np.hypot.reduce(np.sqrt(shares)[:, None] * np.hypot(deviations, offsets), axis=0)
+    size = np.exp(log_total) if counts else 1 / (shares**2 / sizes).sum()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = jax.tree.map(_exactly, Survey(size, scott(deviation, size), few))
+
+    bins, counts = None, counts and n <= SKETCH_ROWS
+    if rule in BY_SPECTRUM or (rule == "auto" and len(deviation) == 1):
+        of_chunk = functools.partial(_chunk_bins, counts=counts, nodes=_spectrum.node_count(n))
+        parts = (_on_host(of_chunk(mixture, anchor, found)) for mixture, *_ in chunks())
+        bins = _exactly(sum(share * part for share, part in zip(shares, parts)))
+    return _on_host(_from_chunks(found, bins, rule=rule, counts=counts, is_large=n > 2**16)), mixture
+
+
+def _exactly(array: Any) -> Precise:
+    return as_precise(array, "x")
+
+
+def _map_precise(function: Callable[[Precise], Any], tree: Any) -> Any:
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Precise))
+
+
+def _on_host(tree: Any) -> Any:
+    return _map_precise(lambda part: np.asarray(part.read()), tree)
+
+
+def _widened(found: Survey) -> Survey:
+    found = _map_precise(Precise.wide, found)
+    return found._replace(few=found.few and found.few._replace(rows=Precise(found.few.rows)))
+
+
+@wide
+def _summary(mixture: Mixture) -> list[Precise]:
+    """The effective size, the means and the deviations."""
+    return [Precise(a) for a in (effective_size(mixture, False), *moments(mixture))]
+
+
+@wide
+def _chunk_sketch(mixture: Mixture, anchor: Precise | None, start: Precise) -> tuple[Precise, Any]:
+    origin = _anchor(mixture) if anchor is None else anchor.wide()
+    points, shares = points_and_shares(mixture, origin)
+    few = sketch(Precise(points), shares, SKETCH_ROWS, start.wide().astype(int))
+    return Precise(origin), (few.rows, Precise(few.shares), Precise(few.keys))
+
+
+@wide
+def _chunk_bins(mixture: Mixture, anchor: Precise, found: Survey, *, counts: bool, nodes: int) -> Precise:
+    return Precise(_spectrum.binned(*points_and_shares(mixture, anchor.wide()), _widened(found).columns(counts), nodes))
+
+
+@wide
+def _from_chunks(found: Survey, bins: Any, *, rule: str, counts: bool, is_large: bool) -> Precise:
+    return Precise(_select(_widened(found), lambda _: bins.wide(), rule, counts, is_large))
