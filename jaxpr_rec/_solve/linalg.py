@@ -1,6 +1,6 @@
 """Linear algebra on covariances that may be singular. For use inside `in_float64`, on standardised features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array, lax
 
 # A variance below this share of the largest is taken for the rounding of float64 sums, whatever their length.
 _ROUNDING = 1e-14
-_LEAST_SHARE = 1e-12  # of the total variance, in any direction, that a class is taken to have
+LEAST_SHARE = 1e-12  # of the total variance, in any direction, that a class is taken to have
 
 
 class Whitening(NamedTuple):
@@ -16,6 +16,7 @@ class Whitening(NamedTuple):
 
     matrix: Array  # (d, d)
     is_live: Array  # (d,), for each column
+    log_volume: Any = None  # log |det W| over the live columns, which is -½ log det S
 
     @property
     def dropped(self) -> Array:
@@ -30,8 +31,8 @@ def whitening(covariance: Array) -> Whitening:
     """Its derivatives are finite even where eigenvalues repeat."""
     variances, axes = jnp.linalg.eigh(lax.stop_gradient(covariance))
     is_live = variances > _ROUNDING * max(len(variances), 8) * variances[-1]
-    rough = jnp.where(is_live, axes * lax.rsqrt(jnp.where(is_live, variances, 1)), 0)
-    return Whitening(_refined(rough, covariance, ~is_live), is_live)
+    stretches = lax.rsqrt(jnp.where(is_live, variances, 1))
+    return _refined(Whitening(axes * stretches * is_live, is_live, jnp.log(stretches).sum()), covariance, ~is_live)
 
 
 def whitening_within(within: Array, total: Whitening) -> tuple[Whitening, Array]:
@@ -43,17 +44,20 @@ def whitening_within(within: Array, total: Whitening) -> tuple[Whitening, Array]
     # Dead directions get a variance that no other has, so that they do not mix with any.
     variances, axes = jnp.linalg.eigh(base.T @ lax.stop_gradient(within) @ base - jnp.diag(~total.is_live))
     is_live = variances > -0.5
-    least = jnp.maximum(_LEAST_SHARE, _ROUNDING * ((base @ axes) ** 2).sum(axis=0))
+    least = jnp.maximum(LEAST_SHARE, _ROUNDING * ((base @ axes) ** 2).sum(axis=0))
     raised = jnp.maximum(variances, least)
-    rough = jnp.where(is_live, base @ axes * lax.rsqrt(raised), 0)
-    matrix = _refined(rough, within, jnp.where(is_live, 1 - variances / raised, 1))
-    return Whitening(matrix, is_live), (is_live & (variances < least)).sum(dtype=jnp.int32)
+    stretches = lax.rsqrt(jnp.where(is_live, raised, 1))
+    log_volume = lax.stop_gradient(total.log_volume) + jnp.log(stretches).sum()
+    rough = Whitening(base @ axes * stretches * is_live, is_live, log_volume)
+    white = _refined(rough, within, jnp.where(is_live, 1 - variances / raised, 1))
+    return white, (is_live & (variances < least)).sum(dtype=jnp.int32)
 
 
-def _refined(rough: Array, covariance: Array, missing: Array) -> Array:
+def _refined(rough: Whitening, covariance: Array, missing: Array) -> Whitening:
     """What `rough` leaves is the identity up to rounding. Its Cholesky factor carries the derivatives."""
-    factor = jnp.linalg.cholesky(rough.T @ covariance @ rough + jnp.diag(missing))
-    return jax.scipy.linalg.solve_triangular(factor, rough.T, lower=True).T
+    factor = jnp.linalg.cholesky(rough.matrix.T @ covariance @ rough.matrix + jnp.diag(missing))
+    matrix = jax.scipy.linalg.solve_triangular(factor, rough.matrix.T, lower=True).T
+    return Whitening(matrix, rough.is_live, rough.log_volume - jnp.log(factor.diagonal()).sum())
 
 
 @jax.custom_jvp
@@ -75,3 +79,8 @@ def _eigh_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Ar
 def safe_sqrt(value: Array) -> Array:
     """The root, with 0 and a zero derivative where the value is not positive. NaN stays NaN."""
     return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
+
+
+def reciprocal(value: Array) -> Array:
+    """1/value, with 0 and a zero derivative where the value is 0."""
+    return jnp.where(value == 0, 0, 1 / jnp.where(value == 0, 1, value))
