@@ -19,9 +19,11 @@ class Point(NamedTuple):
     memory: Any  # the optimiser's state
 
 
-def require_optimizer(optimizer: Any) -> None:
+def require_optimizer(optimizer: Any, rate: Any = None) -> None:
     if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation) or callable(optimizer)):
         raise ValueError(f"optimizer must be like optax.adam(0.01), or like optax.adam, not {optimizer!r}.")
+    if rate is not None and isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError("This optimizer has its own rate. Leave rate out, or pass a function such as optax.adam.")
 
 
 def as_optimizer(optimizer: Any, rate: Any) -> optax.GradientTransformationExtraArgs:

@@ -1,0 +1,76 @@
+"""The single update of logistic regression, softmax regression and a network. See `_steps.py` for the others."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpr_rec._core.checks import Check, one_of, require
+from jaxpr_rec._core.precise import Precise
+from jaxpr_rec._core.report import Status
+from jaxpr_rec.classify._network import LOSSES, activation_of, forward
+from jaxpr_rec.classify._steps import _floats, _product
+
+
+def logistic_step(a: Any, Y: Any, rate: Any) -> Array:
+    """a + η Σ y/(1 + exp(a·y)). Y holds augmented, sign-normalised samples as rows, or is one such sample.
+
+    >>> print(pr.classify.logistic_step([0, 0], [[1, 2], [-1, -5]], 1.0))
+    [ 0.  -1.5]
+    """
+    a, Y = _floats(a, Y)
+    Y = jnp.atleast_2d(Y)
+    return a + rate * _product(jax.nn.sigmoid(-_product(Y, a)), Y)
+
+
+def softmax_step(A: Any, Y: Any, labels: Any, rate: Any) -> Array:
+    """A + η Σ (indicators - softmax(Ay)) yᵀ, where A has a row for each class and `labels` are such rows.
+
+    Y holds augmented samples with their signs unchanged, or is one such sample.
+
+    >>> print(pr.classify.softmax_step([[0, 0], [0, 0]], [1, 2], 0, 1.0))
+    [[ 0.5  1. ]
+     [-0.5 -1. ]]
+    """
+    A, Y = _floats(A, Y)
+    Y = jnp.atleast_2d(Y)
+    labels, poison = _checked(labels, len(Y), len(A))
+    errors = jax.nn.one_hot(labels, len(A), dtype=A.dtype) - jax.nn.softmax(_product(Y, A.T))
+    return A + rate * poison * _product(errors.T, Y)
+
+
+def backpropagation_step(
+    layers: Any, x: Any, labels: Any, rate: Any, *, activation: Any = "relu", loss: str = "cross_entropy"
+) -> list[tuple[Array, Array]]:
+    """Subtract η times the gradient of Σ loss, over the rows of x, from layers like `Network.layers`.
+
+    `labels` are places in `classes`. See `fit_mlp` for the rest.
+
+    >>> (weights, biases), = pr.classify.backpropagation_step([([[0.0]], [0.0])], [[2.0]], [1], 1.0)
+    >>> print(weights, biases)
+    [[1.]] [0.5]
+    """
+    one_of("loss", loss, LOSSES)
+    x, *arrays = _floats(x, *(array for layer in layers for array in layer))
+    layers, x = list(zip(arrays[::2], arrays[1::2])), x.reshape(-1, len(arrays[0])) if x.ndim < 2 else x
+    is_present = jnp.ones(max(2, len(arrays[-1])), bool)
+    labels, poison = _checked(labels, len(x), len(is_present))
+
+    def total(layers: Any) -> Array:
+        return LOSSES[loss](forward(layers, x, activation_of(activation)), labels, is_present).sum()
+
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        return jax.tree.map(lambda old, slope: old - rate * poison * slope, layers, jax.grad(total)(layers))
+
+
+def _checked(labels: Any, n: int, n_classes: int) -> tuple[Array, Array]:
+    """The labels as numbers, and 1, or NaN if a traced one is no class."""
+    labels = jnp.asarray(labels)
+    if labels.size != n:
+        raise ValueError(f"labels must have one entry for each of the {n} rows, but has shape {labels.shape}.")
+    labels = labels.reshape(n)
+    complaint = f"labels must be from 0 to {n_classes - 1}, but row {{row}} is not."
+    check = Check(Status.BAD_LABELS, complaint, lambda k: (k >= 0) & (k < n_classes) & (k % 1 == 0), (Precise(labels),))
+    require([check])
+    return labels.astype(jnp.int32), jnp.where(check.holds(labels).all(), 1.0, jnp.nan)
