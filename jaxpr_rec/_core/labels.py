@@ -43,11 +43,10 @@ class Labels:
             return (self.classes if index.min(initial=0) >= 0 else self._with_no_class())[index]
         return self._for_tracing()[index]
 
-    def encode(self, y: Any, n: int) -> Any:
+    def encode(self, y: Any, is_live: np.ndarray) -> Any:
         """The index of each label, and -1 for one that is not a class. Traced labels must be numbers."""
-        y = as_labels(y, n)
         if is_concrete(y):
-            found, index = _distinct(np.asarray(y), None)
+            found, index = _distinct(np.asarray(y), is_live)
             places = {value: place for place, value in enumerate(self.values)}
             return np.array([places.get(value, -1) for value in found.tolist()], np.int32)[index]
         matches = y[:, None] == self._for_tracing()[:-1]

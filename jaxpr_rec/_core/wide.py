@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.meshes import is_spread
-from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager
-from jaxpr_rec._core.precise import Precise, float_type, pack
+from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, platform
+from jaxpr_rec._core.precise import Precise, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
 
@@ -20,6 +20,7 @@ Function = Callable[..., Any]
 
 _BYTES_SIDE_BY_SIDE = 2**28  # of arguments, over all the lanes of a vmap that run at once
 _VALUES_IN_A_BLOCK = 2**19
+_LARGE = 2**22
 
 
 def wide(function: Function, *, surrogate: Function | None = None, lanes: int | Function | None = None) -> Function:
@@ -37,9 +38,9 @@ def wide(function: Function, *, surrogate: Function | None = None, lanes: int | 
             By default, as many as have 256 MiB of arguments.
     """
 
-    @functools.partial(jax.jit, static_argnums=1)
-    def run(arguments: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
-        dtype, static = float_type(), dict(keywords)
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def run(arguments: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...], dtype: np.dtype) -> Any:
+        static = dict(keywords)
 
         def narrowed(inner: Function) -> Function:
             return lambda *given: _narrow(_screened(functools.partial(inner, **static), *given), dtype)
@@ -49,7 +50,16 @@ def wide(function: Function, *, surrogate: Function | None = None, lanes: int | 
         slopes = None if surrogate is None else narrowed(surrogate)
         return in_float64(narrowed(function), arguments, surrogate=slopes, lanes=max(count, 1))
 
-    return functools.wraps(function)(lambda *arguments, **static: run(arguments, tuple(sorted(static.items()))))
+    @functools.wraps(function)
+    def call(*arguments: Any, **static: Any) -> Any:
+        keywords, dtype = tuple(sorted(static.items())), float_type()
+        if not any(map(_is_large_on_host, jax.tree.leaves(arguments))) or not is_eager(arguments):
+            return run(arguments, keywords, dtype)
+        with jax.enable_x64(True):
+            arguments = jax.tree.map(_moved, arguments, is_leaf=lambda node: isinstance(node, Precise))
+            return run(arguments, keywords, dtype)
+
+    return call
 
 
 def by_rows(function: Function) -> Function:
@@ -131,6 +141,16 @@ def _screened(function: Function, arguments: tuple[Any, ...], *result: Any) -> A
     if is_differentiated():  # a mask on the way back could turn NaN into 0
         arguments = jax.tree.map(functools.partial(_poisoned, status), arguments)
     return spoiled(function(*arguments, *result), status)
+
+
+def _is_large_on_host(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.size > _LARGE
+
+
+def _moved(node: Any) -> Any:
+    """As plain float64, which is quicker to read than its bits, by a copy that is three times quicker than jit's."""
+    is_plain = isinstance(node, Precise) and _is_large_on_host(node.bits) and platform() != "tpu"
+    return on_device(Precise(node.read(), rest=node.rest) if is_plain else node)
 
 
 def _is_on_host(rows: Precise) -> bool:

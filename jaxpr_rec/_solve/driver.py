@@ -42,7 +42,8 @@ def iterate(
         limit: The most steps.
         record: Maps a state to what the history keeps of it.
         out_of_steps: The status of a run that the limit stops.
-        status: That of the first state, if it may need no step.
+        status: That of the first state, if it may need no step. With an entry for each lane, the state has its lanes
+            along the last axis.
         is_heavy: A step is long enough that a GPU can afford to test for the end after each.
     """
 
@@ -50,21 +51,24 @@ def iterate(
         return (run.status == RUNNING) & (run.steps < limit)
 
     def advance(run: Run) -> Run:
-        state, status = step(run.state, run.steps)
+        state, status = step(run.state, run.steps.max())
         return Run(state, run.steps + 1, jnp.asarray(status, jnp.int32))
 
-    def advance_if_live(run: Run) -> Run:
-        return lax.cond(is_live(run), advance, lambda run: run, run)
+    def advance_live(run: Run) -> Run:
+        return jax.tree.map(lambda new, old: jnp.where(is_live(run), new, old), advance(run), run)
 
     def advance_several(run: Run) -> Run:
-        def masked(_: Any, run: Run) -> Run:
-            return jax.tree.map(lambda new, old: jnp.where(is_live(run), new, old), advance(run), run)
+        return lax.fori_loop(0, _STEPS_BETWEEN_TESTS, lambda _, run: advance_live(run), run)
 
-        return lax.fori_loop(0, _STEPS_BETWEEN_TESTS, masked, run)
+    def advance_if_live(run: Run) -> Run:
+        return lax.cond(is_live(run).any(), once, lambda run: run, run)
 
-    run = Run(jax.tree.map(jnp.asarray, state), jnp.int32(0), jnp.asarray(status, jnp.int32))
+    status = jnp.asarray(status, jnp.int32)
+    once = advance_live if status.ndim else advance
+    run = Run(jax.tree.map(jnp.asarray, state), jnp.zeros_like(status), status)
     if record is None and not is_differentiated():
-        run = lax.while_loop(is_live, advance_several if platform() == "gpu" and not is_heavy else advance, run)
+        body = advance_several if platform() == "gpu" and not is_heavy else once
+        run = lax.while_loop(lambda run: is_live(run).any(), body, run)
     else:
         keep = record or (lambda state: None)
         run, past = lax.scan(jax.checkpoint(lambda run, _: (advance_if_live(run), keep(run.state))), run, length=limit)

@@ -44,6 +44,11 @@ class Visits(NamedTuple):
         return jax.tree.map(lambda a: a[order], rows)
 
 
+def walk(n: int, epoch: Array) -> Array:
+    """Another order of n shuffled rows for each epoch, which needs no key, so that many fits can share it."""
+    return _strided(n, n, (epoch + 1) * _GOLDEN % 1, epoch)
+
+
 def argsort(keys: Array) -> Array:
     """Stable, for keys from 0 to 2³¹. One packed array sorts four times faster than keys and places apart."""
     return (jnp.sort(keys.astype(jnp.int64) << 32 | jnp.arange(len(keys))) & 0xFFFFFFFF).astype(jnp.int32)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpr_rec._core.checks import as_samples, whole_number
+from jaxpr_rec._core.checks import as_samples
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import Labels, labelled
 from jaxpr_rec._core.precise import Precise, as_precise
@@ -16,6 +16,7 @@ from jaxpr_rec._core.report import Report, Status
 from jaxpr_rec._core.settings import FINITE, Settings, make_settings
 from jaxpr_rec._core.wide import by_rows, wide
 from jaxpr_rec._solve.scatter import Frame
+from jaxpr_rec.classify._decision import as_pair
 from jaxpr_rec.classify._model import Classifier
 
 
@@ -77,11 +78,7 @@ class Linear(Classifier):
         return _scores((self._frame, self._weights), x)
 
     def _boundary(self, pair: tuple[int, int] | None) -> tuple[Frame, Precise]:
-        c = len(self._weights)
-        places = [whole_number("Each of pair", place, 0) for place in ((0, 1) if pair is None else pair)]
-        if (pair is None and c > 2) or len(places) != 2 or len(set(places)) != 2 or max(places) >= c:
-            raise ValueError(f"pair must give two different places among the {c} classes, like (0, 1), not {pair}.")
-        return self._frame, self._weights[np.array(places)]
+        return self._frame, self._weights[np.array(as_pair(pair, len(self._weights)))]
 
 
 def linear(coef: Any, intercept: Any = None, classes: Any = None) -> Linear:

@@ -59,10 +59,7 @@ class Classifier:
 
     def predict_index(self, x: Any) -> Any:
         """The place of each prediction in `classes`, or -1. Unlike strings, these can leave a jitted function."""
-        scores = self.scores(x)
-        xp: Any = np if is_concrete(scores) else jnp
-        scores = xp.asarray(scores)
-        return xp.where(scores.max(axis=-1) > -np.inf, scores.argmax(axis=-1), -1).astype(np.int32)
+        return decided(self.scores(x))
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class, (m, c).
@@ -90,6 +87,13 @@ class Classifier:
         rows, shape = as_queries(x, self.n_features, "x")
         require([rows_check(Status.BAD_QUERIES, "x", rows)])
         return rows, shape
+
+
+def decided(scores: Any) -> Any:
+    """The winning class of each row, or -1 if its scores are NaN or rule out every class."""
+    xp: Any = np if is_concrete(scores) else jnp
+    scores = xp.asarray(scores)
+    return xp.where(scores.max(axis=-1) > -np.inf, scores.argmax(axis=-1), -1).astype(np.int32)
 
 
 def temperature(shares: Array, means: Array, variance: Array) -> Array:

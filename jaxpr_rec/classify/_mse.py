@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -13,7 +14,7 @@ from jaxpr_rec._core.checks import Check, as_column, finite, one_of, require, st
 from jaxpr_rec._core.data import Data, is_absent
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise
-from jaxpr_rec._core.pytree import pytree
+from jaxpr_rec._core.pytree import is_concrete, pytree
 from jaxpr_rec._core.report import FitReport, Screened, Status, warn_unless_converged
 from jaxpr_rec._core.settings import NOT_NEGATIVE, POSITIVE, Settings, make_settings
 from jaxpr_rec._core.wide import wide
@@ -110,7 +111,7 @@ def fit_mse(
         require([_margin_check(margins, data)])
         targets = _row_targets(moments, data, margins)
     if solver == "pinv":
-        return _solved(moments, targets)._with_labels(labels)
+        return _solved(moments, targets, is_plain=isinstance(margins, str) and margins == "ones")._with_labels(labels)
     plan = {"limit": limit, "standardize": standardize, "history": history}
     if solver == "gradient":
         model = _by_descent(moments, targets, settings, optimizer=optimizer, **plan)
@@ -118,6 +119,15 @@ def fit_mse(
         model = _by_lms(moments, targets, settings, data, None if isinstance(margins, str) else margins, key, **plan)
     warn_unless_converged(model.report)
     return model._with_labels(labels)
+
+
+@pytree
+class LeastSquares(Linear):
+    """The exact fit with margins of one, from which a row's own pull can be taken out again."""
+
+    def _left_out_scores(self, data: Data) -> Array | None:
+        scores = _without_own_pull(self._scores(data.x), data, scatter(data))
+        return None if is_concrete(scores) and np.isnan(scores).any() else scores
 
 
 @pytree
@@ -196,11 +206,19 @@ def _as_classes(a: Array) -> Array:
 
 
 @wide
-def _solved(moments: Scatter, targets: _Targets) -> Linear:
+def _solved(moments: Scatter, targets: _Targets, *, is_plain: bool) -> Linear:
     white = whitened_basis(moments)
-    return linear_fit(
-        moments, white.solve(targets.with_samples.wide().T).T, FitReport(Status.OK, dropped=white.dropped)
-    )
+    model = linear_fit(moments, white.solve(targets.with_samples.wide().T).T, FitReport(Status.OK, None, white.dropped))
+    return LeastSquares(**vars(model)) if is_plain else model
+
+
+@wide
+def _without_own_pull(scores: Array, data: Data, moments: Scatter) -> Array:
+    """Each residual grows by 1/(1 - leverage). A row that alone spans a direction has no such form, and gets NaN."""
+    shares, c = data.row_weights() / data.row_weights().sum(), data.n_classes
+    rest = 1 - shares * ((with_ones(moments.frame.of_data(data)) @ whitened_basis(moments).matrix) ** 2).sum(axis=1)
+    t = jax.nn.one_hot(data.index, c) if c > 2 else jnp.outer(-signs(data.index), jnp.arange(2))
+    return jnp.where(shares[:, None] > 0, t + (scores - t) / jnp.where(rest > 1e-3, rest, np.nan)[:, None], 0)
 
 
 def _problem(moments: Scatter, targets: _Targets, settings: Settings, standardize: bool) -> _Problem:
