@@ -1,6 +1,6 @@
 """Classical pattern recognition as pure functional JAX."""
 
-from jaxpr_rec import classify, criteria, density
+from jaxpr_rec import classify, criteria, density, evaluate, parametric
 from jaxpr_rec._core.precise import Precise, precise
 from jaxpr_rec._core.report import ConvergenceWarning, FitReport, Report, Status
 from jaxpr_rec._core.tuning import tuning
@@ -15,7 +15,9 @@ __all__ = [
     "classify",
     "criteria",
     "density",
+    "evaluate",
     "nearest",
+    "parametric",
     "precise",
     "tuning",
 ]
