@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.precise import Precise
-from jaxpr_rec.density._sketch import NORMAL_WIDTH, Column, Sketch, sketch
+from jaxpr_rec.density._column import NORMAL_WIDTH, Column
+from jaxpr_rec.density._sketch import Sketch, sketch
 
 _DAMPING = np.array([1, 1, 1, 1, 0.8, 0.7, 0.6, 0.5])
-_PRIOR = 4.0  # rows' worth of belief that bandwidths are in proportion to their columns' widths
-_FAR = 50.0  # bandwidths from its neighbours, beyond which a row is an outlier and has no say
+_PRIOR = 16.0  # rows' worth of belief that bandwidths are in proportion to their columns' widths
+_FAR = 50.0  # deviations from its neighbours, beyond which a row is an outlier and has no say
 
 
 def by_likelihood(
@@ -38,10 +39,12 @@ def by_likelihood(
     own = jnp.minimum(shares[index], 1 / size) if counts else shares[index]
     is_self = index[:, None] == jnp.arange(m)
     distinct = (votes / jnp.where(votes > 0, twins, 1)).sum()
-    is_discrete = (2 * columns.values <= distinct).all()
+    is_discrete = (2 * columns.distinct <= distinct).all()
     weights = jnp.where(is_discrete, shares - is_self * own[:, None], ~is_twin * shares)
     rows = 1 / (votes * jnp.where(is_discrete, own, twins)).sum()
     floor = jnp.log(jnp.maximum(least / width, 1e-6))
+    # A new row may lie as far beyond the extremes as they lie apart, which costs more than a little blur does.
+    unseen = _tails(columns, width) / (2 * rows)
     powers = jnp.hstack([jnp.ones((m, 1)), z, z**2])
 
     def step(logs: Array, damping: Array) -> tuple[Array, Array]:
@@ -51,11 +54,11 @@ def by_likelihood(
         terms = weights * _exp(exponents - lax.stop_gradient(exponents.max(axis=1, keepdims=True)))
         total, first, second = jnp.split(terms @ powers, [1, d + 1], axis=1)
         total = jnp.where(total > 0, total, 1)
-        squares = (queries**2 + (second - 2 * queries * first) / total) * precisions
-        say = votes / (1 + (squares.sum(axis=1) / (_FAR**2 + 10 * d)) ** 2)
-        say /= say.sum()
+        squares = queries**2 + (second - 2 * queries * first) / total
+        say = votes * (squares.max(axis=1) < _FAR**2) + 1e-300
+        say, squares = say / say.sum(), squares * precisions
         # The mean square is 1 at the optimum. It answers to h less, the more neighbours share in each estimate.
-        slope = jnp.log(jnp.maximum(say @ squares, 1e-3)) / 2
+        slope = jnp.log(jnp.maximum(say @ squares + unseen * precisions, 1e-3)) / 2
         lonely = say @ ((terms**2).sum(axis=1) / total[:, 0] ** 2)
         is_free = (logs > floor) | (slope > 0)
         free = jnp.maximum(is_free.sum(), 1)
@@ -70,6 +73,13 @@ def by_likelihood(
     seen = 1 / (shares * (jnp.minimum(shares, 1 / size) if counts else shares)).sum()
     shrink = (seen / size) ** (1 / (d + 4))
     return jnp.maximum(width * jnp.exp(logs) * shrink, least) * (least > 0), 2 * lonely[-1] * shrink**4
+
+
+def _tails(columns: Column, width: Array) -> Array:
+    """The squared lengths that the last few gaps at each end take up, added up for each axis."""
+    gaps = columns.gaps / width[:, None]
+    rank, gaps = (gaps > 0).cumsum(axis=1), jnp.where(gaps < _FAR, gaps, 0)
+    return sum(gaps.sum(axis=1, where=end) ** 2 for end in (rank <= 4, rank >= columns.distinct[:, None] - 4))
 
 
 def _exp(exponents: Array) -> Array:

@@ -90,6 +90,8 @@ def by_rule(
         options = Options(rule, counts, matrix, optimizer, steps, float_type())
         root, report, *_ = descend(make_request(mixture, "auto", None), options=options)
         bandwidth, result = _from_root(mixture, root, factor=factor, is_matrix=matrix)
+    elif (quick := _survey.without_compiling(mixture, rule)) is not None:
+        bandwidth = result = as_precise(factor * quick, "bandwidth")
     else:
         bandwidth = result = _in_memory(mixture, rule=rule, counts=counts, factor=factor)
         result = _with_correlations(mixture, bandwidth) if matrix else result

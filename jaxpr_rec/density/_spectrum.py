@@ -1,28 +1,31 @@
-"""Rules for one axis, as sums over the power |Σ w exp(iωx)|² of the samples. For use inside `in_float64`.
+"""Rules for one axis, as sums over the power |Σ w exp(iωx)|² of the samples.
 
 Lengths are in units of the column's width. The samples are wrapped around a circle many widths long, so that
-neither outliers nor the space between modes cost any resolution.
+neither outliers nor the space between modes cost any resolution. Arrays are float64. Up to `least_risk` they may be
+NumPy's as well as JAX's.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.opaque import platform
 from jaxpr_rec._solve.driver import iterate, verdict
-from jaxpr_rec.density._sketch import SKETCH_ROWS, Column
+from jaxpr_rec.density._column import Column, totals
+from jaxpr_rec.density._sketch import SKETCH_ROWS
 
-_CIRCLES = {2**13: 16, 2**17: 32}  # the length of each, by its number of nodes
+_CIRCLES = {2**12: 16, 2**17: 32}  # the length of each, by its number of nodes
 
 # A band of frequencies counts as signal if its power, in units of the noise and capped, is above the price.
-_PRICE, _CAP, _DOUBT = 2.0, 10.0, 1.0
+_PRICE, _CAP = 2.0, 10.0
 
+_DUPLICATED = 1.4  # times 1/size: more noise than this is no accident
+_WIDEST = 0.5  # times size^(-1/5). A normal density's best bandwidth is 0.3 times it.
 _LOG_STEP = 0.1  # between the bandwidths that are scored
 
 
@@ -45,69 +48,72 @@ def node_count(rows: int) -> int:
     return min(_CIRCLES) if rows <= SKETCH_ROWS else max(_CIRCLES)
 
 
-def binned(points: Array, shares: Array, columns: Column, nodes: int) -> Array:
-    """The weight at each of the (d, nodes) nodes, shared linearly between neighbours. Atoms are left out."""
-    places = (points - columns.origin) / columns.width * (nodes / _CIRCLES[nodes])
-    places = jnp.where(abs(places) < 2.0**50, places, 0)
-    left = jnp.floor(places)
-    weights = jnp.where(points == columns.atom, 0, shares[:, None])
-    parts = weights[..., None] * jnp.stack([1 - (places - left), places - left], axis=-1)
-    index = (left.astype(jnp.int64)[..., None] + np.arange(2)) & (nodes - 1)
-    index += nodes * np.arange(points.shape[1])[:, None]
-    return jnp.zeros(points.shape[1] * nodes).at[index].add(parts, mode="promise_in_bounds").reshape(-1, nodes)
+def binned(values: Any, shares: Any, axis: Column, nodes: int) -> Any:
+    """The weight at each node of the circle, shared linearly between neighbours. The atom is left out."""
+    xp = values.__array_namespace__()
+    places = (values - axis.origin) / xp.where(axis.width > 0, axis.width, 1) * (nodes / _CIRCLES[nodes])
+    places = xp.where(abs(places) < 2.0**50, places, 0)
+    left = xp.floor(places)
+    index, weights = left.astype(np.int64) & (nodes - 1), xp.where(values == axis.atom, 0, shares)
+    onward = totals(weights * (places - left), index, nodes)
+    return totals(weights, index, nodes) - onward + xp.roll(onward, 1)
 
 
-def spectrum(bins: Array, column: Column, size: Array) -> Spectrum:
-    nodes = len(bins)
-    transform = _fourier(bins)
-    share, k = transform[0].real, np.arange(1, nodes // 2 + 1)
-    damping = (2 + np.cos(2 * np.pi * k / nodes)) / 3  # by the binning, aliases included
-    power = (transform.real**2 + transform.imag**2)[1:] / share**2 / damping
+def spectrum(bins: Any, axis: Column, size: Any) -> Spectrum:
+    xp, nodes = bins.__array_namespace__(), len(bins)
+    tables = _tables(nodes)
+    is_narrow = xp is not np and platform() == "tpu"  # which has no complex128
+    transform = xp.fft.rfft(bins.astype(np.float32) if is_narrow else bins)
+    power, share = (transform.real**2 + transform.imag**2)[1:] / tables.damping, bins.sum()
+    power, size = power / share**2, size * share
     # Rounded data repeats its spectrum beyond the frequency `last`. Just below that there is nothing but noise,
     # whose geometric mean is e^-γ times its mean, and is not moved by a few peaks.
-    last = jnp.minimum(_CIRCLES[nodes] * column.width / (2 * column.step), nodes // 2)
-    top = (k > last / 2) & (k <= last)
-    seen = jnp.exp(jnp.log((power + 1e-30).astype(jnp.float32)).astype(float).mean(where=top) + np.euler_gamma)
-    size = size * share
-    noise = jnp.minimum(jnp.where(seen * size > 1.4, seen, 1 / size), 0.5)
-    return Spectrum(jnp.where(k <= last, power, noise), size, noise)
+    last = (_CIRCLES[nodes] / 2 * axis.width / xp.where(axis.step > 0, axis.step, 1)).clip(2, nodes // 2)
+    is_below = tables.k <= last
+    is_top = is_below & (tables.k > last / 2)
+    seen = xp.exp((is_top * xp.log(power + 1e-30)).sum() / is_top.sum() + np.euler_gamma)
+    noise = xp.minimum(xp.where(seen * size > _DUPLICATED, seen, 1 / size), 0.5)
+    return Spectrum(xp.where(is_below, power, noise), size, noise)
 
 
-def _fourier(bins: Array) -> Array:
-    return jnp.fft.rfft(bins.astype(jnp.float32)).astype(complex) if platform() == "tpu" else jnp.fft.rfft(bins)
-
-
-def least_risk(found: Spectrum) -> Array:
+def least_risk(found: Spectrum) -> Any:
     """The h with the least mean integrated squared error, for the density whose spectrum is this one without noise.
 
     Cross-validation takes all of the power for signal, which is why it is erratic. Chiu drops it beyond a cutoff.
     Here each cutoff is weighed by the evidence for it, so that the result moves smoothly with the data.
     """
-    band, sizes, logs, losses, spreads = _tables(2 * len(found.power))
-    means = jax.ops.segment_sum(found.power, band, len(sizes), indices_are_sorted=True) / sizes
+    xp, tables = found.power.__array_namespace__(), _tables(2 * len(found.power))
+    means = totals(found.power, tables.band, len(tables.sizes)) / tables.sizes
     # Frequencies that are 2π apart in these units are about independent.
-    gains = (jnp.minimum(means / found.noise, _CAP) - _PRICE) * sizes / found.length
-    up_to = np.tri(len(sizes))
-    evidence = (up_to * gains).sum(axis=1) / _DOUBT
-    odds = jnp.exp(evidence - lax.stop_gradient(evidence.max()))
-    signal = (up_to * odds[:, None]).sum(axis=0) / odds.sum() * (means - found.noise) / (1 - found.noise)
-    risks = (losses * signal + spreads * found.noise * (1 - signal)).sum(axis=1)
+    evidence = ((xp.minimum(means / found.noise, _CAP) - _PRICE) * (tables.sizes / found.length)).cumsum()
+    odds = xp.exp(evidence - evidence.max())[::-1].cumsum()[::-1]  # of a cutoff at or beyond each band
+    signal = odds / odds[0] * (means - found.noise) / (1 - found.noise)
+    risks = signal @ tables.biases + found.noise * (1 - signal) @ tables.variances
     best = risks[1:-1].argmin()
-    before, at, after = lax.dynamic_slice_in_dim(risks, best, 3)
-    shift = ((before - after) / jnp.maximum(2 * (before - 2 * at + after), 1e-300)).clip(-1, 1)
-    return jnp.minimum(jnp.exp(logs[1] + _LOG_STEP * (best + shift)), 0.5 * found.noise**0.2)
+    before, at, after = risks[best + np.arange(3)]
+    shift = ((before - after) / xp.maximum(2 * (before - 2 * at + after), 1e-30)).clip(-1, 1)
+    return xp.minimum(tables.narrowest * xp.exp(_LOG_STEP * (best + 1 + shift)), _WIDEST * found.noise**0.2)
+
+
+class _Tables(NamedTuple):
+    k: np.ndarray
+    damping: np.ndarray  # of the power at each frequency by the binning, aliases included
+    band: np.ndarray  # of each frequency
+    sizes: np.ndarray  # of the bands
+    narrowest: float  # of the bandwidths that are scored
+    biases: np.ndarray  # (bands, bandwidths): the squared bias for a unit of signal
+    variances: np.ndarray  # and the variance for a unit of noise
 
 
 @functools.cache
-def _tables(nodes: int) -> tuple[np.ndarray, ...]:
-    """Each frequency's band and the bands' sizes. The log bandwidths, and their squared bias and variance by band."""
-    length, k = _CIRCLES[nodes], np.arange(1, nodes // 2 + 1)
-    _, first, band, sizes = np.unique(
-        np.floor(16 * np.log1p(k / 32)), return_index=True, return_inverse=True, return_counts=True
-    )
-    logs = np.arange(math.log(0.5 * length / nodes), 0, _LOG_STEP)
-    passed = np.exp(-((2 * np.pi / length * k * np.exp(logs)[:, None]) ** 2) / 2)
-    return band, sizes, logs, *(np.add.reduceat(a**2, first, axis=1) for a in (1 - passed, passed))
+def _tables(nodes: int) -> _Tables:
+    length, k = _CIRCLES[nodes], np.arange(1.0, nodes // 2 + 1)
+    bands = np.floor(16 * np.log1p(k / 32))
+    _, first, band, sizes = np.unique(bands, return_index=True, return_inverse=True, return_counts=True)
+    bandwidths = np.exp(np.arange(math.log(0.5 * length / nodes), 0, _LOG_STEP))
+    passed = np.exp(-np.minimum((2 * np.pi / length * k[:, None] * bandwidths) ** 2 / 2, 40))
+    errors = (np.add.reduceat(a**2, first) for a in (1 - passed, passed))
+    return _Tables(k, (2 + np.cos(2 * np.pi * k / nodes)) / 3, band, sizes, bandwidths[0], *errors)
 
 
 def sheather_jones(found: Spectrum, scale: Array, is_direct: bool) -> Array:
@@ -133,7 +139,7 @@ def botev(found: Spectrum) -> Array:
         for order in range(6, 1, -1):
             factor = (1 + 0.5 ** (order + 0.5)) / 3 * math.prod(range(1, 2 * order, 2)) / math.sqrt(math.pi / 2)
             roughness = found.roughness(order, math.sqrt(2) * (factor / (n * roughness)) ** (1 / (3 + 2 * order)))
-        return jnp.minimum(_optimal(roughness, n), 0.5 * n**-0.2)  # few samples may leave the equation no root
+        return jnp.minimum(_optimal(roughness, n), _WIDEST * n**-0.2)  # few samples may leave the equation no root
 
     return _fixed_point(improved, least_risk(found))
 

@@ -68,7 +68,7 @@ class StreamedParzen:
         return dataclasses.replace(grid, pdf=jnp.asarray(mean, float_type()), _is_whole=is_whole)
 
     def _chunks(self, *arguments: Any) -> Iterator[tuple[Mixture, float, int]]:
-        """Each chunk's mixture, log weight and first row. The next is read, checked and sent to the device meanwhile."""
+        """Each chunk's mixture, log weight and first row. The next is read, checked and sent over meanwhile."""
         if not is_eager((self.bandwidth, arguments)):
             raise ValueError("A streamed density reads its source from Python, so call it outside jit, vmap and grad.")
         yield from with_bar(read_ahead(self._load()), "reading", self._source.chunk_count)

@@ -10,19 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.precise import Precise, as_precise
+from jaxpr_rec._core.pytree import is_concrete
 from jaxpr_rec._core.wide import wide
 from jaxpr_rec._pairs.mixture import Mixture
 from jaxpr_rec._pairs.problem import clean_samples, relative
 from jaxpr_rec.density import _spectrum
+from jaxpr_rec.density._column import NORMAL_WIDTH, Column, column
 from jaxpr_rec.density._neighbourhood import by_likelihood
 from jaxpr_rec.density._reference import effective_size, moments, scott, silverman_factor
-from jaxpr_rec.density._sketch import NORMAL_WIDTH, SKETCH_ROWS, Column, Sketch, columns, merged, sketch
+from jaxpr_rec.density._sketch import SKETCH_ROWS, Sketch, merged, sketch
 from jaxpr_rec.density._ties import _SMOOTH
 
 BY_MOMENTS = ("scott", "silverman")
 BY_QUARTILES = ("nrd0", "nrd")
 BY_SPECTRUM = ("sheather_jones", "sheather_jones_direct", "isj")
+
+_LARGE = 2**16  # rows, beyond which it is worth scoring more of the sketch
 
 Chunks = Callable[[], Iterable[tuple[Mixture, float, int]]]  # each with the log of its weight, and its first row
 
@@ -35,7 +40,7 @@ class Survey(NamedTuple):
     few: Any  # a `Sketch`, or None likewise
 
     def columns(self, counts: bool) -> Column:
-        return columns(self.few.rows.wide(), self.few.shares, self.size, counts)
+        return jax.vmap(lambda values: column(values, self.few.shares, self.size, counts))(self.few.rows.wide().T)
 
     def least(self, columns: Column) -> Array:
         """Narrower bandwidths would show the rounding. A discrete axis among others may have as little as Scott's."""
@@ -71,11 +76,27 @@ def in_memory(mixture: Mixture, rule: str, counts: bool) -> Array:
     n, d = mixture.samples.shape
     slots = 0 if rule in BY_MOMENTS else n if rule in BY_QUARTILES else SKETCH_ROWS
     found = survey(mixture, counts, slots, needs_reference=rule != "auto" or d > 1 or n > slots)
+    bins = functools.partial(_bins, mixture, nodes=_spectrum.node_count(n))
+    return _select(found, bins, rule, counts and n <= slots, n > _LARGE)
 
-    def bins(columns: Column) -> Array:
-        return _spectrum.binned(*points_and_shares(mixture), columns, _spectrum.node_count(n))
 
-    return _select(found, bins, rule, counts and n <= slots, n > 2**16)
+def without_compiling(mixture: Mixture, rule: str) -> float | None:
+    """The default for one short concrete column, by the same code on NumPy arrays, or else None.
+
+    Compiling it would take thousands of times as long as running it.
+    """
+    samples, (n, d) = mixture.samples, mixture.samples.shape
+    is_plain = rule == "auto" and d == 1 and n <= SKETCH_ROWS and not mixture.is_weighted and samples.rest is None
+    if not (is_plain and is_concrete(samples)) or is_spread(samples):
+        return None
+    values, shares = np.asarray(samples.read())[:, 0], np.full(n, 1 / n)
+    if values.dtype in (np.int64, np.uint64):
+        return None
+    with np.errstate(all="ignore"):
+        values = values.astype(np.float64)
+        axis = column(values, shares, n, False)
+        bins = _spectrum.binned(values, shares, axis, _spectrum.node_count(n))
+        return np.maximum(_by_spectrum(rule, n, bins, axis), _SMOOTH * axis.step)
 
 
 def _select(found: Survey, bins: Callable[[Column], Array], rule: str, counts: bool, is_large: bool) -> Array:
@@ -91,23 +112,25 @@ def _select(found: Survey, bins: Callable[[Column], Array], rule: str, counts: b
     # From the rate and the normal reference of one axis to those of d.
     widening = size ** (1 / 5 - 1 / (d + 4)) * silverman_factor(d) / silverman_factor(1)
     if rule in BY_QUARTILES:
-        return (
-            (0.9 if rule == "nrd0" else 1.06) * _smaller(deviation, axes.quartile_range / 1.34) * size**-0.2 * widening
-        )
-
-    def of_axis(bins: Array, axis: Column, deviation: Any) -> Array:
-        spectrum = _spectrum.spectrum(bins, axis, size)
-        if rule in ("auto", "isj"):
-            return _spectrum.least_risk(spectrum) if rule == "auto" else _spectrum.botev(spectrum)
-        scale = _smaller(deviation, axis.bulk_range / 1.349) / axis.width
-        # A spread beyond the width measures the space between modes, and not the modes.
-        return _spectrum.sheather_jones(
-            spectrum, jnp.where(scale > 1, 1 / NORMAL_WIDTH, scale), rule != "sheather_jones"
-        )
-
-    safe = axes._replace(width=jnp.where(axes.width > 0, axes.width, 1))
-    bandwidths = jax.vmap(of_axis)(bins(safe), safe, deviation) * axes.width * widening
+        scale = _smaller(deviation, jax.vmap(lambda axis: axis.quartile_range(size))(axes) / 1.34)
+        return (0.9 if rule == "nrd0" else 1.06) * scale * size**-0.2 * widening
+    bandwidths = jax.vmap(functools.partial(_by_spectrum, rule, size))(bins(axes), axes, deviation) * widening
     return jnp.where(axes.width > 0, jnp.maximum(bandwidths, least), least)
+
+
+def _by_spectrum(rule: str, size: Any, bins: Any, axis: Column, deviation: Any = None) -> Any:
+    spectrum = _spectrum.spectrum(bins, axis, size)
+    if rule in ("auto", "isj"):
+        return axis.width * (_spectrum.least_risk(spectrum) if rule == "auto" else _spectrum.botev(spectrum))
+    scale = _smaller(deviation, axis.quartile_range(size, with_atom=False) / 1.349) / axis.width
+    # A spread beyond the width measures the space between modes, and not the modes.
+    scale = jnp.where(scale > 1, 1 / NORMAL_WIDTH, scale)
+    return axis.width * _spectrum.sheather_jones(spectrum, scale, is_direct=rule != "sheather_jones")
+
+
+def _bins(mixture: Mixture, axes: Column, nodes: int, anchor: Array | None = None) -> Array:
+    points, shares = points_and_shares(mixture, anchor)
+    return jax.vmap(lambda values, axis: _spectrum.binned(values, shares, axis, nodes))(points.T, axes)
 
 
 def _smaller(deviation: Array, robust: Array) -> Array:
@@ -139,7 +162,7 @@ def in_chunks(chunks: Chunks, rule: str, counts: bool) -> tuple[np.ndarray, Mixt
         of_chunk = functools.partial(_chunk_bins, counts=counts, nodes=_spectrum.node_count(n))
         parts = (_on_host(of_chunk(mixture, anchor, found)) for mixture, *_ in chunks())
         bins = _exactly(sum(share * part for share, part in zip(shares, parts)))
-    return _on_host(_from_chunks(found, bins, rule=rule, counts=counts, is_large=n > 2**16)), mixture
+    return _on_host(_from_chunks(found, bins, rule=rule, counts=counts, is_large=n > _LARGE)), mixture
 
 
 def _exactly(array: Any) -> Precise:
@@ -175,7 +198,7 @@ def _chunk_sketch(mixture: Mixture, anchor: Precise | None, start: Precise) -> t
 
 @wide
 def _chunk_bins(mixture: Mixture, anchor: Precise, found: Survey, *, counts: bool, nodes: int) -> Precise:
-    return Precise(_spectrum.binned(*points_and_shares(mixture, anchor.wide()), _widened(found).columns(counts), nodes))
+    return Precise(_bins(mixture, _widened(found).columns(counts), nodes, anchor.wide()))
 
 
 @wide
