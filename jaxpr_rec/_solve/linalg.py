@@ -84,3 +84,8 @@ def safe_sqrt(value: Array) -> Array:
 def reciprocal(value: Array) -> Array:
     """1/value, with 0 and a zero derivative where the value is 0."""
     return jnp.where(value == 0, 0, 1 / jnp.where(value == 0, 1, value))
+
+
+def as_matrix(covariance: Array, d: int) -> Array:
+    """An exactly symmetric (d, d), from a matrix, its diagonal or one variance."""
+    return (covariance + covariance.T) / 2 if covariance.ndim == 2 else covariance * jnp.eye(d)

@@ -9,28 +9,38 @@ from jax import Array
 from jaxpr_rec._core.checks import one_of
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.wide import wide
+from jaxpr_rec._solve.linalg import reciprocal
 from jaxpr_rec._solve.scatter import Scatter, sum_over_blocks
 
-
-def shrunk(covariance: Array, amount: Array) -> Array:
-    """Towards its own diagonal, which makes the result independent of each feature's units."""
-    return (1 - amount) * covariance + amount * jnp.diag(covariance.diagonal())
+TARGETS = ("diagonal", "spherical")
 
 
-def shrinkage_amount(shrinkage: Any, data: Data, moments: Scatter) -> Any:
+def shrunk(covariance: Array, amount: Array, towards: str = "diagonal") -> Array:
+    """Its own diagonal is the target that makes the result independent of each feature's units."""
+    variances = covariance.diagonal() if towards == "diagonal" else covariance.diagonal().mean()
+    return (1 - amount) * covariance + amount * variances * jnp.eye(len(covariance))
+
+
+def shrinkage_amount(shrinkage: Any, data: Data | None, moments: Scatter, towards: str = "diagonal") -> Any:
     """The user's number, or for "auto" the estimate: one for each class if the scatter has a matrix for each."""
     if not isinstance(shrinkage, str):
         return shrinkage
     one_of("shrinkage, if it is not a number,", shrinkage, ("auto",))
-    return _ledoit_wolf(data, moments)
+    if data is None:
+        raise ValueError("shrinkage='auto' needs the samples, and not only their moments. Give a number from 0 to 1.")
+    return _ledoit_wolf(data, moments, towards=towards)
 
 
 @wide
-def _ledoit_wolf(data: Data, moments: Scatter) -> Array:
-    """The sampling variance of the correlations over their squared distance from the identity."""
+def _ledoit_wolf(data: Data, moments: Scatter, *, towards: str) -> Array:
+    """The sampling variance of the covariances over their squared distance from the target, both in its units."""
     within, c = moments.within.wide(), data.n_classes
     variances = within.diagonal(0, -2, -1)
-    precisions = jnp.where(variances > 0, 1 / jnp.where(variances > 0, variances, 1), 0)
+    if towards == "diagonal":
+        precisions, count = reciprocal(variances.clip(0)), (variances > 0).sum(axis=-1)
+    else:
+        units = reciprocal(moments.frame.scale.wide()) ** 2
+        precisions, count = units * reciprocal((variances * units).mean(axis=-1, keepdims=True)), len(units)
 
     def fourth_powers(block: Data) -> Array:
         classes = block.classes()
@@ -41,6 +51,6 @@ def _ledoit_wolf(data: Data, moments: Scatter) -> Array:
     sums = sum_over_blocks(fourth_powers, data), moments.weights.wide(), moments.sizes.wide()
     fourth, weight, size = (a if within.ndim == 3 else a.sum() for a in sums)
     squared = (within**2 * precisions[..., None] * precisions[..., None, :]).sum(axis=(-2, -1))
-    distance = squared - (variances > 0).sum(axis=-1)
+    distance = squared - count
     noise = (fourth / jnp.where(weight > 0, weight, 1) - squared) / jnp.maximum(size, 1)
     return jnp.where(distance > 0, noise / jnp.where(distance > 0, distance, 1), 0).clip(0, 1)

@@ -61,6 +61,10 @@ class Decision:
             return xp.zeros_like(log_priors)
         return xp.log(loss[..., ::-1, :].diagonal(0, -2, -1) - loss.diagonal(0, -2, -1))
 
+    def without_stakes(self, scores: Any) -> Any:
+        _, scores, log_stakes = _arrays(scores, self.log_stakes())
+        return scores - log_stakes
+
     def scores(self, joint: Any) -> Any:
         """Discriminants whose largest has the least risk."""
         if self.loss is None:

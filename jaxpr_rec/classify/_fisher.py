@@ -12,9 +12,10 @@ from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import FitReport, Status
 from jaxpr_rec._core.settings import FRACTION, POSITIVE, Settings, make_settings
 from jaxpr_rec._core.wide import by_rows, wide
-from jaxpr_rec._solve.linalg import eigh, whitening, whitening_within
+from jaxpr_rec._solve.linalg import Whitening, eigh, whitening, whitening_within
 from jaxpr_rec._solve.scatter import Frame, Scatter, scatter
 from jaxpr_rec._solve.shrinkage import shrinkage_amount, shrunk
+from jaxpr_rec.classify._decision import Decision
 from jaxpr_rec.classify._linear import Linear, machine, require_two_classes
 
 
@@ -83,28 +84,43 @@ def fit_fisher(
     return _fit(moments, settings, threshold=threshold, count=count)._with_labels(labels)
 
 
-@wide
-def _fit(moments: Scatter, settings: Settings, *, threshold: str, count: int) -> Fisher:
-    shares, size = moments.shares(), moments.sizes.wide().sum()
-    is_present = shares > 0
-    within = shrunk(moments.pooled(), settings["shrinkage"]) * size / jnp.maximum(size - is_present.sum(), 1)
+def unbiased(size: Array, means: Any) -> Array:
+    """The factor on a covariance of `size` samples about this many fitted means."""
+    return size / jnp.maximum(size - means, 1)
+
+
+def pooled_whitening(moments: Scatter, shrinkage: Array) -> tuple[Array, Whitening, FitReport]:
+    """S_w/(N - c), shrunk, and its whitening. For use inside `in_float64`, like `discriminant`."""
+    factor = unbiased(moments.sizes.wide().sum(), (moments.shares() > 0).sum())
+    within = shrunk(moments.pooled(), shrinkage) * factor
     total = whitening(within + moments.between())
     white, floored = whitening_within(within, total)
+    return within, white, FitReport(Status.OK, dropped=total.dropped, floored=floored)
 
-    means = (moments.means.wide() - moments.centre()) @ white.matrix
+
+def discriminant(moments: Scatter, white: Whitening, count: int, lifts: Array | None) -> tuple[Any, ...]:
+    """The fields of a `Fisher` after its report.
+
+    The nearest mean wins, once `lifts` are added to the scores. With None the cut is at the mean of all rows.
+    """
+    shares, means = moments.shares(), (moments.means.wide() - moments.centre()) @ white.matrix
     ratios, axes = eigh((means.T * shares) @ means)
     axes = axes[:, :count] * jnp.where(means[0] @ axes[:, :count] < 0, -1, 1)
     directions, means = white.matrix @ axes, means @ axes
 
-    heights = jnp.zeros(len(means)) if threshold == "mean" else -(means**2).sum(axis=1) / 2
-    if threshold == "prior":
-        heights += jnp.log(jnp.where(is_present, settings.get("priors", shares), 1))
+    heights = jnp.zeros(len(means)) if lifts is None else jnp.where(shares > 0, lifts, 0) - (means**2).sum(axis=1) / 2
     slopes = means @ directions.T
-    weights = machine(jnp.column_stack([heights - slopes @ moments.centre(), slopes]), is_present)
-    report = FitReport(Status.OK, dropped=total.dropped, floored=floored)
+    weights = machine(jnp.column_stack([heights - slopes @ moments.centre(), slopes]), shares > 0)
     ratios = ratios.clip(0)
-    parts = ratios[:count] / jnp.where(ratios[0] == 0, 1, ratios.sum())
-    return Fisher(report, moments.frame, weights, parts, Precise(directions))
+    return moments.frame, weights, ratios[:count] / jnp.where(ratios[0] == 0, 1, ratios.sum()), Precise(directions)
+
+
+@wide
+def _fit(moments: Scatter, settings: Settings, *, threshold: str, count: int) -> Fisher:
+    _, white, report = pooled_whitening(moments, settings["shrinkage"])
+    log_priors = Decision.of(settings, moments.weights.wide()).log_priors
+    lifts = {"prior": log_priors, "midpoint": jnp.zeros_like(log_priors), "mean": None}[threshold]
+    return Fisher(report, *discriminant(moments, white, count, lifts))
 
 
 @by_rows
