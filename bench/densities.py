@@ -51,9 +51,10 @@ def logpdf(x, q, h, method, target=None, window="gaussian", weights=None, others
     def peer(make_score, pairs, target=None, is_comparable=True):
         score, count = functools.cache(make_score), min(len(q), max(64, pairs // len(x) // 64 * 64))
         error = lambda _: bounds_used(score()(q[truth()[1]]), truth()[2])  # noqa: E731
-        return Peer(lambda: score()(q[:count]), count / len(q), target, error if is_comparable else None)
+        prepared = make_score if count == len(q) else score
+        return Peer(lambda: prepared()(q[:count]), count / len(q), target, error if is_comparable else None)
 
-    keops = lambda: partial(peers.keops, x=x, h=truth()[0], weights=weights)  # noqa: E731
+    keops = lambda: peers.keops(x, truth()[0], weights)  # noqa: E731
     found = {
         "KeOps" if window == "gaussian" else "KeOps, Gaussian": peer(
             keops, 8 * 10**8 // (x.shape[1] + 4), target, window == "gaussian"
@@ -134,7 +135,7 @@ def sweep(n, d, bandwidths, method, target):
         }
     else:
         share = 128 / n / len(bandwidths)
-        found = {"64 KeOps passes": Peer(lambda: peers.keops(x[:128], x, bandwidths[32]), share, target)}
+        found = {"64 KeOps passes": Peer(partial(peers.keops(x, bandwidths[32]), x[:128]), share, target)}
     return Trial(lambda: pr.density.sweep(x, bandwidths, method=method), error, found)
 
 

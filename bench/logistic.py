@@ -54,10 +54,14 @@ def grid_search(n, d, count, target):
         return jax.vmap(rate)(grid)
 
     def theirs(solver):
-        search = GridSearchCV(LogisticRegression(solver=solver, max_iter=1000), {"C": grid}, cv=10, n_jobs=-1, refit=False)
+        search = GridSearchCV(
+            LogisticRegression(solver=solver, max_iter=1000), {"C": grid}, cv=10, n_jobs=-1, refit=False
+        )
         return 1 - search.fit(x, y).cv_results_["mean_test_score"]
 
-    peers = {f"GridSearchCV, {name}": Peer(partial(theirs, name), target=target) for name in ("lbfgs", "newton-cholesky")}
+    peers = {
+        f"GridSearchCV, {name}": Peer(partial(theirs, name), target=target) for name in ("lbfgs", "newton-cholesky")
+    }
     return Trial(lambda: sweep(x, grid), lambda rates: float(abs(rates - theirs("lbfgs")).max() / 0.005), peers)
 
 
@@ -72,7 +76,9 @@ def network(n, d, c, hidden, epochs, target):
     x, y = correlated(n, d, c)
     x, key = np.float32((x - x.mean(axis=0)) / x.std(axis=0)), jax.random.key(0)
     peer = MLPClassifier(hidden, alpha=0, max_iter=epochs, n_iter_no_change=epochs, random_state=0)
-    ours = partial(pr.classify.fit_mlp, x, y, key=key, hidden=hidden, C=np.inf, rate=1e-3, epochs=epochs, patience=epochs)
+    ours = partial(
+        pr.classify.fit_mlp, x, y, key=key, hidden=hidden, C=np.inf, rate=1e-3, epochs=epochs, patience=epochs
+    )
 
     def error(model):
         found, expected = (log_loss(y, np.asarray(fit.predict_proba(x))) for fit in (model, peer.fit(x, y)))

@@ -29,14 +29,22 @@ def checked_queries(q, count=40):
     return np.union1d(np.argsort(-distances)[ranks - 1], np.arange(min(count // 4, len(q))))
 
 
-def keops(q, x, h, weights=None):
+def keops(x, h, weights=None):
+    """The samples are scaled here, once, so that extrapolating from a few queries does not multiply that cost."""
     from pykeops.numpy import LazyTensor
 
-    rows, columns = ((a / (h * np.sqrt(2))).astype(np.float32) for a in (q, x))
-    exponents = -LazyTensor(rows[:, None]).sqdist(LazyTensor(columns[None]))
-    if weights is not None:
-        exponents += LazyTensor(np.log(weights / weights.mean()).astype(np.float32)[None, :, None])
-    return exponents.logsumexp(1)[:, 0] - np.log(len(x)) - log_volume(x, h)
+    def scaled(points):
+        return (points / (h * np.sqrt(2))).astype(np.float32)
+
+    columns = LazyTensor(scaled(x)[None])
+    levels = None if weights is None else LazyTensor(np.log(weights / weights.mean()).astype(np.float32)[None, :, None])
+
+    def score(q):
+        exponents = -LazyTensor(scaled(q)[:, None]).sqdist(columns)
+        sums = (exponents if levels is None else exponents + levels).logsumexp(1)[:, 0]
+        return sums - np.log(len(x)) - log_volume(x, h)
+
+    return score
 
 
 def keops_sweep(q, x, bandwidths):

@@ -1,10 +1,11 @@
 """Classical pattern recognition as pure functional JAX."""
 
-from jaxpr_rec import classify, criteria, density, evaluate, parametric
+from jaxpr_rec import classify, criteria, density, evaluate, parametric, plot
 from jaxpr_rec._core.precise import Precise, precise
 from jaxpr_rec._core.report import ConvergenceWarning, FitReport, Report, Status
 from jaxpr_rec._core.tuning import tuning
 from jaxpr_rec._pairs.nearest import nearest
+from jaxpr_rec.storage import load, save
 
 __all__ = [
     "ConvergenceWarning",
@@ -16,8 +17,11 @@ __all__ = [
     "criteria",
     "density",
     "evaluate",
+    "load",
     "nearest",
     "parametric",
+    "plot",
     "precise",
+    "save",
     "tuning",
 ]

@@ -129,3 +129,17 @@ def _rule(panels: int) -> tuple[np.ndarray, np.ndarray]:
 def _evaluate(function: Callable[..., Any], u: Any) -> np.ndarray:
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return np.asarray(function(jax.numpy.asarray(u, np.float64)), np.float64)
+
+
+def mass_table(function: Callable[..., Any], radius: float, power: int) -> tuple[float, np.ndarray, np.ndarray]:
+    """A scale s, edges s·sinh(t) at even steps in t, and the share of ∫ |u|^power φ(u) du between each two."""
+    probes = _PROBES[1:]
+    with np.errstate(divide="ignore"):
+        shares = np.log(_evaluate(function, probes) + _evaluate(function, -probes)) + (power + 1) * np.log(probes)
+        scale, end = probes[shares.argmax()], min(radius, 1.05 * probes[shares > shares.max() - 45][-1])
+        edges = scale * np.sinh(np.linspace(-1, 1, 2**15 + 1) * np.arcsinh(end / scale))
+        nodes, weights = _rule(panels=1)
+        u = edges[:-1, None] + np.diff(edges)[:, None] * nodes
+        logs = np.log(_evaluate(function, u)) + power * np.log(abs(u))
+    masses = np.diff(edges) * (np.exp(logs - logs.max()) @ weights)
+    return float(scale), edges, masses / masses.sum()

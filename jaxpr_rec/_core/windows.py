@@ -67,7 +67,7 @@ def as_window(window: Any, radial: bool, d: int) -> Window:
             window = WINDOWS[window]
     if not radial or d == 1 or window is GAUSSIAN:  # the two forms agree
         return window
-    if not window.decreasing and not quadrature.is_symmetric(_density(window), window.radius):
+    if not window.decreasing and not quadrature.is_symmetric(linear_curve(window), window.radius):
         raise ValueError("radial=True needs a window with φ(-u) = φ(u). Use the product form for this one.")
     if window.log_moment(d - 1) == math.inf:
         raise ValueError(f"The radial form of this window has no finite integral in {d} dimensions. Use radial=False.")
@@ -112,13 +112,14 @@ def self_overlap(window: Window, d: int) -> tuple[Window, float]:
     if window in _OVERLAPS:
         curve = functools.partial(_within, _OVERLAPS[window], radius)
     else:
-        distances, values = quadrature.overlap_table(_density(window), window.radius, d if window.radial else 1)
+        distances, values = quadrature.overlap_table(linear_curve(window), window.radius, d if window.radial else 1)
         curve, radius = functools.partial(_from_table, values, distances[-1]), float(distances[-1])
     log_moment = functools.cache(functools.partial(quadrature.log_moment, curve, radius))
     return Window(name, curve, log_moment, radius, decreasing=window.decreasing, radial=window.radial), 1.0
 
 
-def _density(window: Window) -> Curve:
+def linear_curve(window: Window) -> Curve:
+    """φ itself along an axis, whatever form `curve` has."""
     return (lambda u: jnp.exp(window.along_axis(u))) if window.is_log else window.along_axis
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxpr_rec._core.opaque import platform
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._pairs import direct, tiles, tree
 from jaxpr_rec._pairs.problem import Parts, Samples, middle, relative
@@ -18,6 +19,7 @@ from jaxpr_rec._pairs.selection import least
 
 _LEAF = 16  # samples in a leaf of the tree, and in a group of the search by products
 _SPARE_GROUPS = 6
+_FUSED = 8  # features
 
 
 class Search(NamedTuple):
@@ -107,15 +109,18 @@ def settle(search: Search, pick: Pick, found: Any) -> Any:
     # Costs are in nanoseconds for each query.
     by_all, by_products = n * (1.2 + 0.1 * d), n * (0.2 + 0.01 * d) + (k + _SPARE_GROUPS) * _LEAF * (4 + 0.5 * d)
     by_tree, together = min((_beam_cost(search, 2**i), 2**i) for i in range(7))
-    if by_tree + (400 * n + 2e6) / m < (min(by_all, by_products) if d > 1 else by_all):
-        leaves = tree.build(search.local(search.samples).T, _LEAF)
+    has_tree = by_tree + (400 * n + 2e6) / m < (min(by_all, by_products) if d > 1 else by_all)
+    if has_tree:
+        leaves, width = tree.build(search.local(search.samples).T, _LEAF), _beam_width(search, 1) * _LEAF
         order = tree.build(search.local(search.queries).T, together).order.ravel()[:m] if together > 1 else None
         run(lambda: by_beam(search, leaves, together, 1), batch(_beam_width(search, together) * _LEAF, together), order)
-        run(lambda: by_beam(search, leaves, 1, 4), batch(16 * _beam_width(search, 1) * _LEAF))
-    if d > 1 and by_products < by_all:
-        rows = max(16, min(512, tiles.scaled(2**26, 8) // max(n, 16 * _LEAF * k * d)))
-        run(lambda: by_product(search), tiles.even_size(m, rows, 16))
-    run(lambda: by_everything(search), batch(n * tiles.ceil_div(d, 16)))
+        run(lambda: by_beam(search, leaves, 1, 4), batch(16 * width))
+        if d <= 3 and (widening := n // (32 * width)) > 8:  # for outliers, and for samples with many ties
+            run(lambda: by_beam(search, leaves, 1, widening), batch(n // 8))
+    if d > (3 if has_tree else 1) and by_products < by_all:
+        rows = tiles.even_size(m, max(16, min(512, tiles.scaled(2**26, 8) // max(n, 16 * _LEAF * k * d))), 16)
+        run(lambda: by_product(search, rows), rows)
+    run(lambda: by_everything(search), batch(4 * n * tiles.ceil_div(d, 16)))
     return found
 
 
@@ -157,7 +162,7 @@ def by_beam(search: Search, leaves: tree.Tree, together: int, widening: int) -> 
     """Keep the nearest few nodes at each level of the tree, for each run of queries."""
     levels = _levels(search, leaves, together, widening)
     members = tuple(leaves.arrange(part.T) for part in search.samples)
-    slack, is_hot = len(search.samples) + len(search.queries) > 2, together < 8 and widening == 1
+    slack, is_hot = len(search.samples) + len(search.queries) > 2, widening > 4 or (together < 8 and widening == 1)
 
     def offer(rows: Array) -> Offer:
         rows = rows.reshape(-1, together)
@@ -183,13 +188,13 @@ def by_beam(search: Search, leaves: tree.Tree, together: int, widening: int) -> 
     return offer
 
 
-def by_product(search: Search) -> Way:
+def by_product(search: Search, rows_at_once: int) -> Way:
     """Meet every sample in a matrix product, keep only the best of each group, and offer the best groups.
 
     The k nearest lie in the k best groups. The product's rounding blurs that, so it keeps spare groups.
     """
     n, d = search.samples[0].shape
-    lanes = tiles.even_size(tiles.ceil_div(n, _LEAF), tiles.scaled(128))
+    lanes = tiles.even_size(tiles.ceil_div(n, _LEAF), tiles.scaled(2**16) // rows_at_once)
     index = jnp.arange(n, dtype=jnp.int32)
     index = tiles.cut(index if search.live is None else jnp.where(search.live, index, n), _LEAF * lanes, n)
     index = index.reshape(-1, _LEAF, lanes)
@@ -203,8 +208,11 @@ def by_product(search: Search) -> Way:
         norms, right = (q * q).sum(axis=1), jnp.vstack([q.T, jnp.ones_like(q[:, 0])])
 
         def best_of_groups(block: Array) -> Array:
-            partial_squares = jnp.matmul(block.reshape(-1, d + 1), right, precision="highest").reshape(_LEAF, lanes, -1)
-            return tiles.larger(jax.tree.reduce(tiles.smaller, list(partial_squares)) + norms, 0)
+            if d <= _FUSED and platform() == "cpu":  # written out, so short a product never goes through memory
+                products = [sum((x[:, i, None] * right[i] for i in range(d)), x[:, d, None]) for x in block]
+            else:
+                products = list(jnp.matmul(lax.collapse(block, 0, 2), right).reshape(_LEAF, lanes, -1))
+            return tiles.larger(jax.tree.reduce(tiles.smaller, products) + norms, 0)
 
         groups, square = _least_rows(lax.collapse(lax.map(best_of_groups, blocks), 0, 2), search.k + _SPARE_GROUPS)
         candidates = lax.collapse(members.at[groups].get(mode="fill", fill_value=n), 1)[:, None]

@@ -1,5 +1,6 @@
 """The engine's front door: checks what a user passed, then runs one compiled program."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,10 @@ from jaxpr_rec._core.report import Status
 from jaxpr_rec._pairs import ring
 from jaxpr_rec._pairs.log_density import log_density
 from jaxpr_rec._pairs.mixture import Mixture, require_two_rows
-from jaxpr_rec._pairs.request import Queries, Result, make_request
+from jaxpr_rec._pairs.request import Queries, Request, Result, make_request
 from jaxpr_rec._pairs.ways import Way
+
+Summer = Callable[[Request, Queries], Result]
 
 
 @pytree
@@ -41,20 +44,20 @@ def count_routes(way: Array, redone: Array) -> Routes:
     return Routes(*map(count, (way >= Way.PATCH, way == Way.RUNNING, way == Way.PRUNED, exact, redone)))
 
 
-def evaluate(mixture: Mixture, q: Any, method: str, tolerance: Any, routes: bool = False) -> Any:
+def evaluate(
+    mixture: Mixture, q: Any, method: str, tolerance: Any, routes: bool = False, by: Summer = log_density
+) -> Any:
     """The log density at the user's queries, and with `routes` how it was found."""
     points, shape = as_queries(q, mixture.samples.shape[1])
     require([rows_check(Status.BAD_QUERIES, "q", points)])
-    return _present(log_density(make_request(mixture, method, tolerance), Queries(points)), shape, routes)
+    return _present(by(make_request(mixture, method, tolerance), Queries(points)), shape, routes)
 
 
-def leave_one_out(mixture: Mixture, method: str, tolerance: Any, routes: bool = False) -> Any:
+def leave_one_out(mixture: Mixture, method: str, tolerance: Any, routes: bool = False, by: Summer = log_density) -> Any:
     """The log density at each sample, from all the others."""
     require_two_rows(mixture)
     own = row_numbers(mixture.samples)
-    return _present(
-        log_density(make_request(mixture, method, tolerance), Queries(mixture.samples, own)), own.shape, routes
-    )
+    return _present(by(make_request(mixture, method, tolerance), Queries(mixture.samples, own)), own.shape, routes)
 
 
 def row_numbers(rows: Precise) -> Any:

@@ -18,7 +18,7 @@ from jaxpr_rec._pairs import lattice
 from jaxpr_rec._pairs.lattice import Scheme
 from jaxpr_rec._pairs.problem import Samples, relative
 
-_CUT = 5.5  # bandwidths beyond which a term, under 3e-7 of its peak, is dropped
+CUT = 5.5  # bandwidths beyond which a term, under 3e-7 of its peak, is dropped
 # Each errs by under 2e-5 of the peak along an axis. Fewer nodes in a stencil need more in the lattice.
 _SCHEMES = (Scheme(4, 4.5, 0), Scheme(5, 2.9, 0), Scheme(6, 2.1, 0))
 
@@ -43,7 +43,7 @@ def plan(n: int, sizes: tuple[int, ...], spacing: np.ndarray | None, bandwidths:
 
 def _plan(scheme: Scheme, sizes: tuple[int, ...], spacing: np.ndarray | None, bandwidths: np.ndarray | None) -> Plan:
     order, density, _ = scheme
-    widest = 2 * _CUT / order  # spacing, in bandwidths, that still needs a lattice
+    widest = 2 * CUT / order  # spacing, in bandwidths, that still needs a lattice
     ratios = (
         np.full((1, len(sizes)), widest * (1 - 1e-9)) if spacing is None or bandwidths is None else spacing / bandwidths
     )
@@ -51,7 +51,7 @@ def _plan(scheme: Scheme, sizes: tuple[int, ...], spacing: np.ndarray | None, ba
     shared = len(ratios) > 1 and bool(
         (ratios < 0.999 * widest).all() and spread.max() <= {1: 64, 2: 16, 3: 4}[len(sizes)]
     )
-    band = 2 * _CUT * density * (spread if shared else 1) + order + 2
+    band = 2 * CUT * density * (spread if shared else 1) + order + 2
     steps = np.where(ratios <= 1.001 * widest, ratios * density, 1).max(axis=0)  # of the lattice, between two nodes
     steps = np.maximum(steps, (ratios >= 0.999 * widest).any(axis=0))
     nodes = tuple(_rounded_up(count) for count in (np.array(sizes) - 1) * steps + band + order)
@@ -94,8 +94,8 @@ def _from_one_lattice(
     scheme = plan.scheme
     order, density, _ = scheme
     finest = lax.stop_gradient(bandwidths.min(axis=0))
-    coarse = spacing >= 2 * _CUT / order * finest
-    margin = jnp.where(coarse, order / 2, _CUT * density * lax.stop_gradient(bandwidths.max(axis=0)) / finest)
+    coarse = spacing >= 2 * CUT / order * finest
+    margin = jnp.where(coarse, order / 2, CUT * density * lax.stop_gradient(bandwidths.max(axis=0)) / finest)
     # The lattice stays put under differentiation, except where it is the grid itself.
     start, step = jnp.where(coarse, low, lax.stop_gradient(low)), jnp.where(coarse, spacing, finest / density)
 

@@ -128,7 +128,7 @@ def make_problem(mixture: Mixture, queries: Precise, skip: Array | None, toleran
     stored, weights = clean_samples(mixture)
     is_weighted = mixture.is_weighted
     if is_weighted:
-        log_total = _log_total(weights, skip)
+        log_total = log_total_of(weights, skip)
     else:
         log_total = jnp.log(n) if skip is None else jnp.where(skip >= 0, jnp.log(n - 1), jnp.log(n))
     log_volume: Any = mixture.window.log_mass(d)
@@ -220,7 +220,7 @@ def relative(parts: Parts, origin: Array) -> Array:
     return sum(parts[1:], parts[0] - origin)
 
 
-def _log_total(weights: Weights, skip: Array | None) -> Array:
+def log_total_of(weights: Weights, skip: Array | None) -> Array:
     linear = weights.linear
     if skip is None:
         return jnp.log(linear.sum())

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxpr_rec._core.precise import Precise, pack, with_slope_of
 from jaxpr_rec._pairs import ring
-from jaxpr_rec._pairs.problem import LARGEST_EXPONENT, _log_total, as_weights
+from jaxpr_rec._pairs.problem import LARGEST_EXPONENT, as_weights, log_total_of
 from jaxpr_rec._pairs.request import Queries, Request, Result, screen
 
 
@@ -93,7 +93,7 @@ def _shard_sums(on_one_device: Any, request: Request, queries: Queries, shard: A
     result = on_one_device(request, Queries(points, skip, queries.wanted))
 
     unit = lax.stop_gradient(jnp.log(given.max()) if is_linear else given.max())
-    log_weight = jnp.broadcast_to(_log_total(as_weights(*weighting), skip) + unit, len(points))
+    log_weight = jnp.broadcast_to(log_total_of(as_weights(*weighting), skip) + unit, len(points))
 
     def as_sum(log: Array, counts: Array) -> _Sum:
         counts &= ~is_void & (log > -jnp.inf) & (is_linear | ~is_empty)

@@ -63,7 +63,9 @@ def descend_in_batches(
 
     def learn_batch(progress: Progress, batch: tuple[Array, Array]) -> tuple[Progress, Array]:
         places, is_live = batch
-        chosen, shares = jax.tree.map(lambda a: a.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False), (rows, weights))
+        chosen, shares = jax.tree.map(
+            lambda a: a.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False), (rows, weights)
+        )
 
         def go(progress: Progress) -> tuple[Progress, Array]:
             return learn(progress, chosen, jnp.where(is_live, shares, 0))

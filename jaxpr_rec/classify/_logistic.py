@@ -14,7 +14,7 @@ from jaxpr_rec._core.checks import one_of, whole_number
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, float_type
-from jaxpr_rec._core.report import FitReport, Status, warn_unless_converged
+from jaxpr_rec._core.report import FitReport, warn_unless_converged
 from jaxpr_rec._core.settings import NOT_NEGATIVE, POSITIVE, POSITIVE_OR_INFINITE, Settings, make_settings
 from jaxpr_rec._core.wide import wide
 from jaxpr_rec._solve.batches import Progress, descend_in_batches
@@ -26,7 +26,15 @@ from jaxpr_rec._solve.scatter import Frame, scatter_inside
 from jaxpr_rec.classify._entropy import Regression
 from jaxpr_rec.classify._linear import History, Linear, as_augmented, in_frame, in_units, initial_setting, machine
 from jaxpr_rec.classify._mse import _refuse_unused
-from jaxpr_rec.classify._newton import exactly, is_small, is_too_wide, live_directions, one_more_step, roughly
+from jaxpr_rec.classify._newton import (
+    exactly,
+    in_float32,
+    is_small,
+    is_too_wide,
+    live_directions,
+    one_more_step,
+    roughly,
+)
 
 # The most steps or epochs, and the tolerance.
 _DEFAULTS = {"newton": (200, 1e-8), "gradient": (10_000, 1e-5), "minibatch": (1000, 1e-3)}
@@ -70,7 +78,7 @@ def fit_logistic(
         initial: The first weights, like `Linear.augmented`. Zero by default.
         standardize: Descend on whitened samples, where a rate of 1 is safe in any units. Without it the steps are
             those of `logistic_step` and `softmax_step`, on the raw rows.
-        history: Keep J and the weights after each step or epoch in `history`.
+        history: Keep J and the weights after each step or epoch in `history`. Newton's has no derivatives.
 
     >>> model = pr.classify.fit_logistic([0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 1, 1, 1], C=float("inf"))
     >>> print(model.predict_proba([0, 1])[:, 1].round(4))
@@ -101,7 +109,9 @@ def fit_logistic(
 
 def _frame_and_gram(data: Data, is_diagonal: bool) -> tuple[Frame, Array]:
     """The mean of (1, z)(1, z)ᵀ, or its diagonal. A constant column keeps its units, and so its penalty."""
-    moments = scatter_inside(dataclasses.replace(data, index=None, n_classes=1), "diagonal" if is_diagonal else "pooled")
+    moments = scatter_inside(
+        dataclasses.replace(data, index=None, n_classes=1), "diagonal" if is_diagonal else "pooled"
+    )
     scale, variance = moments.frame.scale.wide(), moments.pooled()
     gram = jnp.pad(variance, (1, 0)).at[(0,) * variance.ndim].set(1)
     return Frame(moments.frame.origin, Precise(jnp.where(scale == 0, 1, scale))), gram
@@ -123,7 +133,9 @@ def _result(data: Data, frame: Frame, a: Array, run: Run, dropped: Any) -> Linea
     totals, history = data.class_weights(), None
     if run.history is not None:
         values, path = run.history
-        history = History(values * totals.sum(), _augmented=Precise(as_augmented(in_units(frame, jax.vmap(_rows)(path)))))
+        history = History(
+            values * totals.sum(), _augmented=Precise(as_augmented(in_units(frame, jax.vmap(_rows)(path))))
+        )
     return Linear(FitReport(run.status, run.steps, dropped), frame, machine(_rows(a), totals > 0), history=history)
 
 
@@ -151,10 +163,11 @@ def _by_newton(data: Data, settings: Settings, *, limit: int, history: bool, is_
         return _result(data, frame, run.state, run, dropped)
 
     def resume(state: tuple[Run, Any], _: Array) -> tuple[tuple[Run, Any], Array]:
-        run, dropped = finish(Regression.of(data, frame, settings["C"]), state[0].state, limit - state[0].steps)
-        return (run._replace(steps=run.steps + state[0].steps), dropped), run.status
+        rough, here = lax.optimization_barrier((state[0], frame))  # or the float64 rows are made even if unused
+        run, dropped = finish(Regression.of(data, here, settings["C"]), rough.state, limit - rough.steps)
+        return (run._replace(steps=run.steps + rough.steps), dropped), run.status
 
-    rough = roughly(problem, gram, start, limit, tolerance)
+    rough = roughly(in_float32(data, frame, settings["C"], gram), gram, start, limit, tolerance)
     # Only float64 can tell a far optimum from none. Unlike a branch, a loop of one step costs a vmap nothing unused.
     status = jnp.where(is_float32 & problem.penalty.any(), rough.status, RUNNING)
     nothing = None if gram.ndim == 1 else jnp.int32(0)

@@ -197,15 +197,18 @@ def _fit(data: Data, settings: Settings, key: Array, *, plan: _Plan, dtype: Any)
     def criterion(layers: Layers, rows: tuple[Array, Array], weights: Array) -> Array:
         return loss(layers, rows, weights) + strength * weights.sum() * sum((W**2).sum() for W, _ in layers)
 
-    def review(progress: Progress, value: Array) -> tuple[Progress, Array]:
+    def review(progress: Progress, mean: Array) -> tuple[Progress, Array]:
         layers, (level, waited, least, best) = progress.parameters, progress.notes
+        value = mean if held is None else loss(layers, *held)
         if held is not None:
-            value = loss(layers, *held)
             best = optax.tree.where(value < least, layers, best)
         has_fallen = value < level - settings["tolerance"]
         waited = jnp.where(has_fallen, 0, waited + 1)
         watch = _Watch(jnp.where(has_fallen, value, level), waited, jnp.minimum(value, least), best)
-        return progress._replace(notes=watch), verdict(waited >= patience, value, layers)
+        status = verdict(waited >= patience, value, layers)
+        # To end far above where it was, and above guessing too, is not to converge.
+        has_climbed = (status == Status.OK) & (mean > 2 * jnp.maximum(watch.least, math.log(data.n_classes)))
+        return progress._replace(notes=watch), jnp.where(has_climbed, Status.DIVERGED, status)
 
     def record(progress: Progress) -> NetworkHistory:
         layers = progress.parameters

@@ -38,8 +38,22 @@ class Basis(NamedTuple):
         def step(pair: tuple[Array, Array], abc: Array) -> tuple[tuple[Array, Array], Array]:
             return (pair[1], (abc[0] * u + abc[1]) * pair[1] - abc[2] * pair[0]), pair[1]
 
-        steps = np.stack(np.broadcast_arrays(*self.recurrence(np.arange(terms, dtype=float))), axis=1)
-        return lax.scan(step, (jnp.zeros_like(first), first), steps)[1]
+        return lax.scan(step, (jnp.zeros_like(first), first), self._steps(terms), unroll=2)[1]
+
+    def total(self, coefficients: Array, t: Array, log_first: Array) -> Array:
+        """Σ coefficients[i] φ_i by Clenshaw's recurrence, which keeps no table. `log_first` is as in `values`."""
+        u, steps = self.variable(t), self._steps(len(coefficients) + 1)
+        zero = jnp.zeros(jnp.broadcast_shapes(coefficients.shape[1:], t.shape))
+
+        def step(pair: tuple[Array, Array], given: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
+            coefficient, abc, next_c = given
+            return (coefficient + (abc[0] * u + abc[1]) * pair[0] - next_c * pair[1], pair[0]), None
+
+        pair = lax.scan(step, (zero, zero), (coefficients, steps[:-1], steps[1:, 2]), reverse=True, unroll=16)[0]
+        return pair[0] * jnp.exp(log_first)
+
+    def _steps(self, terms: int) -> Table:
+        return np.stack(np.broadcast_arrays(*self.recurrence(np.arange(terms, dtype=float))), axis=1)
 
     def rule(self, count: int, terms: int) -> tuple[Table, Table]:
         """Nodes and weights that integrate a sum of so many terms, and the kinks that clipping leaves in it."""

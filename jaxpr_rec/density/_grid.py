@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import Check, finite, require, require_room, status_of
-from jaxpr_rec._core.opaque import in_float64
+from jaxpr_rec._core.opaque import in_float64, is_eager
 from jaxpr_rec._core.precise import Precise, as_precise, float_type, pack, packed_type
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree, static
 from jaxpr_rec._core.report import Status
+from jaxpr_rec._core.wide import wide
 from jaxpr_rec._core.windows import GAUSSIAN
 from jaxpr_rec._pairs import gridding, ring
 from jaxpr_rec._pairs.log_density import log_density
@@ -22,6 +23,9 @@ from jaxpr_rec._pairs.mixture import Mixture, with_bandwidths
 from jaxpr_rec._pairs.problem import Samples, clean_samples
 from jaxpr_rec._pairs.request import Queries, make_request
 from jaxpr_rec._pairs.tiles import larger, smaller
+from jaxpr_rec.density._domain import Domain, is_inside
+from jaxpr_rec.density._folding import Folded, Frame, each_folded
+from jaxpr_rec.density._images import count_images, log_folded, room_for, terms
 
 
 @pytree
@@ -32,6 +36,7 @@ class Grid:
     pdf: Array
     _cell: Array  # the volume of one
     _is_whole: bool = static()  # whether the limits are the default ones, which leave out no mass to speak of
+    _closed: tuple[int, ...] = static(default=())  # the axes along which the density need not fade out at the ends
 
     @property
     def axes(self) -> tuple[Any, ...]:
@@ -61,7 +66,8 @@ class Grid:
         return f"Grid(pdf={describe(self.pdf)})"
 
 
-def make_grid(mixture: Mixture, size: Any, limits: Any, bandwidths: Any) -> Grid:
+def make_grid(mixture: Mixture, size: Any, limits: Any, bandwidths: Any, folded: Folded | None = None) -> Grid:
+    """`folded` is the same mixture on its domain, if it has one."""
     d = mixture.samples.shape[1]
     sizes = _as_sizes(size, d)
     if bandwidths is not None:
@@ -72,24 +78,37 @@ def make_grid(mixture: Mixture, size: Any, limits: Any, bandwidths: Any) -> Grid
     require_room(what, math.prod(shape) * (24 if by_lattice else 200), "Use fewer nodes.")
     if d > 3:
         raise ValueError(f"grid works for up to 3 features, and this density has {d}. Call pdf at the points you need.")
-    ends = _default_limits(mixture) if limits is None else _as_limits(limits, d)
-    if by_lattice:
-        plan = gridding.plan(len(mixture.samples), sizes, None, None)
-        if is_concrete((ends, mixture.bandwidth)):
-            spacing = np.diff(np.asarray(ends.read(), float))[:, 0] / (np.array(sizes) - 1)
-            plan = gridding.plan(
-                len(mixture.samples),
-                sizes,
-                spacing,
-                np.atleast_2d(np.asarray(mixture.bandwidth.read(), np.float64)) * np.ones(d),
-            )
-        require_room(what, plan.bytes(sizes), "Use fewer nodes.")
-        pdf = _by_lattice(mixture, ends, sizes, plan, shape)
+    domain = None if folded is None else folded.domain
+    ends = _default_limits(mixture, domain) if limits is None else _as_limits(limits, d)
+
+    def on_domain(folded: Folded) -> Array:
+        if by_lattice and is_eager((folded, ends)):
+            room = room_for(float(_count_images(folded, ends)), len(mixture.samples))
+            if room is not None:
+                plan = _plan(folded.mixture, ends, sizes, what)
+                return _images_by_lattice(folded, ends, sizes=sizes, plan=plan, room=room)
+        found = log_folded(folded, make_request(folded.mixture, "auto", None), Queries(_nodes(ends, sizes)))
+        return jnp.exp(found.value.value).reshape(sizes)
+
+    if folded is not None:
+        pdf = on_domain(folded) if bandwidths is None else each_folded(on_domain, mixture, folded.domain, "grid")
+    elif by_lattice:
+        pdf = _by_lattice(mixture, ends, sizes, _plan(mixture, ends, sizes, what), shape)
     else:
         found = log_density(make_request(mixture, "auto", None), Queries(_nodes(ends, sizes)))
         pdf = jnp.exp(found.value.value.T).reshape(shape)
     axes, cell = _describe(ends, sizes)
-    return Grid(axes, pdf, cell, limits is None)
+    return Grid(axes, pdf, cell, limits is None, () if domain is None else domain.closed)
+
+
+def _plan(mixture: Mixture, ends: Precise, sizes: tuple[int, ...], what: str) -> gridding.Plan:
+    spacing = bandwidths = None
+    if is_concrete((ends, mixture.bandwidth)):
+        spacing = np.diff(np.asarray(ends.read(), float))[:, 0] / (np.array(sizes) - 1)
+        bandwidths = np.atleast_2d(np.asarray(mixture.bandwidth.read(), np.float64)) * np.ones(len(sizes))
+    plan = gridding.plan(len(mixture.samples), sizes, spacing, bandwidths)
+    require_room(what, plan.bytes(sizes), "Use fewer nodes.")
+    return plan
 
 
 def grid_limits(mixture: Mixture, bandwidths: Any) -> np.ndarray:
@@ -125,13 +144,14 @@ def _is_mass(mass: Any) -> Any:
 
 
 @jax.jit
-def _default_limits(mixture: Mixture) -> Precise:
+def _default_limits(mixture: Mixture, domain: Domain | None = None) -> Precise:
     dtype, window, (n, d) = float_type(), mixture.window, mixture.samples.shape
     reach = min(window.radius, (4 if window is GAUSSIAN else 7) * window.deviation(d))
     if reach == math.inf:
         raise ValueError("This window has no finite variance, so its grid has no default limits. Give limits.")
 
-    def limits(mixture: Mixture) -> Precise:
+    def limits(inputs: tuple[Mixture, Domain | None]) -> Precise:
+        mixture, domain = inputs
         samples, weights = clean_samples(mixture)
         live = weights.live[:, None] if mixture.is_weighted else None
         if mixture.matrix is not None:  # a product window's corner is this far along an axis
@@ -151,9 +171,13 @@ def _default_limits(mixture: Mixture) -> Precise:
             )
             for pick, fold, none in ((jnp.min, smaller, jnp.inf), (jnp.max, larger, -jnp.inf))
         )
-        return pack(jnp.stack([low - margin, high + margin], axis=1), dtype)
+        ends = jnp.stack([low - margin, high + margin])
+        if domain is not None:
+            own = jnp.stack(domain.ends())
+            ends = jnp.where(np.isin(np.arange(d), domain.circles), own, jnp.clip(ends, *own))
+        return pack(ends.T, dtype)
 
-    return in_float64(limits, mixture, out=packed_type((d, 2), dtype))
+    return in_float64(limits, (mixture, domain), out=packed_type((d, 2), dtype))
 
 
 def _layout(ends: Precise, sizes: tuple[int, ...]) -> tuple[Array, Array, list[Array]]:
@@ -215,18 +239,56 @@ def _by_lattice(
     return in_float64(pdf, (mixture, ends), out=jax.ShapeDtypeStruct(shape, dtype))
 
 
+def _span(frame: Frame, ends: Precise) -> tuple[Array, tuple[Array, Array]]:
+    """The first node in the frame, moved into the first turn of a circle, and the range of images that reach a node."""
+    low, high = ends.wide().T
+    first = jnp.where(frame.is_circle, jnp.mod(low, frame.high), low - frame.origin)
+    reach = gridding.CUT * frame.bandwidth
+    return first, (first - reach, first + (high - low) + reach)
+
+
+@wide
+def _count_images(folded: Folded, ends: Precise) -> Array:
+    frame = Frame(folded)
+    return count_images(frame, *_span(frame, ends)[1])
+
+
+@wide
+def _images_by_lattice(
+    folded: Folded, ends: Precise, *, sizes: tuple[int, ...], plan: gridding.Plan, room: int
+) -> Array:
+    frame, (_, spacing, axes) = Frame(folded), _layout(ends, sizes)
+    first, span = _span(frame, ends)
+    found = terms(frame, *span, room)
+    samples = Samples(Precise(found.points.T))
+    sums = gridding.sums(samples, found.weights, first, spacing, frame.bandwidth[None], sizes, plan)[0]
+    for k, inward in frame.domain.walls:
+        inside = is_inside(axes[k], frame.ends[inward < 0][k], inward, ends)
+        sums *= inside.reshape(-1, *(1,) * (len(sizes) - 1 - k))
+    return sums / (frame.kept().linear.sum() * math.exp(GAUSSIAN.log_mass(len(sizes))) * frame.bandwidth.prod())
+
+
 @jax.jit
 def _levels(grid: Grid, mass: Array) -> tuple[Array, Array]:
     """The levels, NaN for a mass that the grid does not hold, and the mass that it does."""
     batch = grid.pdf.shape[: grid.pdf.ndim - len(grid._axes)]
 
+    def cell_shares() -> Array:
+        """A node at an end has half a cell."""
+        ends = [np.isin(np.arange(size), (0, size - 1)) for size in grid.pdf.shape[len(batch) :]]
+        return reduce(jnp.kron, (jnp.asarray(1 - end * (k in grid._closed) / 2) for k, end in enumerate(ends)))
+
     def of_one(pdf: Array, cell: Array, mass: Array) -> tuple[Array, Array]:
-        descending = -lax.sort(-pdf.astype(jnp.float64), is_stable=False)
-        enclosed = jnp.cumsum(descending)
+        if grid._closed:
+            falling, shares = lax.sort((-pdf.astype(jnp.float64), cell_shares()), num_keys=1, is_stable=False)
+        else:
+            falling, shares = lax.sort(-pdf.astype(jnp.float64), is_stable=False), 1
+        descending, masses = -falling, -falling * shares
+        enclosed = jnp.cumsum(masses)
         held = enclosed[-1] * cell
         wanted = mass * (enclosed[-1] if grid._is_whole else 1 / cell)
         # A node's mass lies half above its own level and half below.
-        level = jnp.interp(wanted / enclosed[-1], (enclosed - descending / 2) / enclosed[-1], descending)
+        level = jnp.interp(wanted / enclosed[-1], (enclosed - masses / 2) / enclosed[-1], descending)
         level *= jnp.where(_is_mass(mass) & (wanted <= enclosed[-1] * (1 + 1e-4)), 1, jnp.nan)
         return level.astype(pdf.dtype), held.astype(pdf.dtype)
 

@@ -22,6 +22,10 @@ from jaxpr_rec._pairs.log_density import log_density
 from jaxpr_rec._pairs.mixture import Mixture, require_two_rows
 from jaxpr_rec._pairs.problem import Weights, as_weights
 from jaxpr_rec._pairs.request import Queries, Request, Result
+from jaxpr_rec.density._domain import Domain
+from jaxpr_rec.density._draws import log_square
+from jaxpr_rec.density._folding import Folded, each_folded
+from jaxpr_rec.density._images import log_folded
 
 _SUMS_AT_ONCE = 2**23  # more are done in groups of bandwidths, to bound the memory
 
@@ -59,7 +63,7 @@ def scored_rows(mixture: Mixture, held_out: Any, held_out_weights: Any) -> Rows:
     return rows
 
 
-def means(request: Request, rows: Rows, in_logs: bool) -> tuple[Precise, Routes]:
+def means(request: Request, rows: Rows, in_logs: bool, domain: Domain | None = None) -> tuple[Precise, Routes]:
     """For each bandwidth, the rows' weighted mean log density, or else the log of their mean density."""
     bandwidths, count = request.mixture.bandwidth, request.mixture.bandwidth_count
     queries = Queries(rows.points, rows.skip, _live(rows))
@@ -68,8 +72,13 @@ def means(request: Request, rows: Rows, in_logs: bool) -> tuple[Precise, Routes]
         mixture = dataclasses.replace(request.mixture, bandwidth=group)
         return _mean(log_density(dataclasses.replace(request, mixture=mixture), queries), rows, in_logs)
 
+    def on_domain(folded: Folded) -> tuple[Precise, Routes]:
+        return _mean(log_folded(folded, dataclasses.replace(request, mixture=folded.mixture), queries), rows, in_logs)
+
     size = tiles.even_size(count, max(1, _SUMS_AT_ONCE // len(rows.points)))
-    if size == count:
+    if domain is not None:
+        found, routes = jax.tree.map(lambda a: a[:, 0], each_folded(on_domain, request.mixture, domain, "sweep"))
+    elif size == count:
         found, routes = of_group(bandwidths)
     else:
         groups = np.minimum(np.arange(tiles.ceil_div(count, size) * size), count - 1).reshape(-1, size)
@@ -113,13 +122,15 @@ def _mean(result: Result, rows: Rows, in_logs: bool) -> tuple[Precise, Routes]:
     return in_float64(mean, (result.value, rows)), jax.vmap(count_routes, 1)(result.way, result.redone)
 
 
-def log_squares(request: Request) -> Precise:
+def log_squares(request: Request, domain: Domain | None = None) -> Precise:
     """log ∫ p², which is the samples' mean density under the window's overlap with itself."""
     mixture = request.mixture
+    if domain is not None and domain.walls:  # which cut the overlaps short
+        return jax.tree.map(lambda a: a[:, 0], each_folded(log_square, mixture, domain, "sweep"))
     window, widening = self_overlap(mixture.window, mixture.samples.shape[1])
     overlapping = dataclasses.replace(mixture, window=window, bandwidth=_times(mixture.bandwidth, widening))
     rows = Rows(mixture.samples, mixture.weights, mixture.log_weights, None)
-    return means(dataclasses.replace(request, mixture=overlapping), rows, in_logs=False)[0]
+    return means(dataclasses.replace(request, mixture=overlapping), rows, False, domain)[0]
 
 
 @partial(jax.jit, static_argnums=1)

@@ -196,7 +196,7 @@ def _absorb(
 ) -> tuple[Series, Fault]:
     def sums(block: Data) -> Array:
         t, shares = support.of(block.x, plan.ends)[0], block.row_weights()
-        left, right = _halves([basis.values(*given) for basis, *given in zip(plan.bases, t, plan.sizes)])
+        left, right = _products(plan, t, range(len(t) // 2)), _products(plan, t, range(len(t) // 2, len(t)))
         second = (left**2 * shares) @ (right**2).T if plan.chooses else jnp.zeros((len(left), len(right)))
         return jnp.stack([(left * shares) @ right.T, second]).reshape(2, *plan.sizes)
 
@@ -223,14 +223,13 @@ def _block(plan: _Plan) -> int:
     return scaled(max(256, 2**17 // math.prod(plan.sizes[len(plan.sizes) // 2 :])))
 
 
-def _halves(values: list[Array]) -> tuple[Array, Array]:
-    """All products over the first half of the axes, and over the rest. One matrix product then joins the two."""
-
-    def products(factors: list[Array]) -> Array:
-        ones = jnp.ones((1, values[0].shape[1]))
-        return functools.reduce(lambda a, b: (a[:, None] * b).reshape(-1, ones.size), factors, ones)
-
-    return products(values[: len(values) // 2]), products(values[len(values) // 2 :])
+def _products(plan: _Plan, t: Array, axes: range, log_firsts: Array | None = None) -> Array:
+    """The products of one function from each of these axes, as rows. One matrix product joins two halves."""
+    products = jnp.ones((1, t.shape[1]))
+    for k in axes:
+        values = plan.bases[k].values(t[k], plan.sizes[k], None if log_firsts is None else log_firsts[k])
+        products = (products[:, None] * values).reshape(-1, t.shape[1])
+    return products
 
 
 def _best_terms(means: Array, squares: Array, size: Array) -> Array:
@@ -259,10 +258,13 @@ def _at(model: tuple[Support, Precise, Precise], rows: Precise, *, plan: _Plan, 
         # Far out an envelope would underflow, so most of it is set aside as a log.
         logs = jnp.stack([basis.log_first(axis) for basis, axis in zip(plan.bases, t)])
         kept = logs.clip(-600 / len(t))
-        left, right = _halves([basis.values(*given) for basis, *given in zip(plan.bases, t, plan.sizes, kept)])
-        sums = ((coefficients.reshape(len(left), -1) @ right) * left).sum(axis=0)
+        half, sums = (len(t) + 1) // 2, coefficients[..., None]
+        if half < len(t):
+            sums = coefficients.reshape(*plan.sizes[:half], -1) @ _products(plan, t, range(half, len(t)), kept)
+        for k in range(half):
+            sums = plan.bases[k].total(sums, t[k], kept[k])
         sums = jnp.where(is_inside & jnp.isfinite(sums), sums, 0)
         log_factor = (logs - kept).sum(axis=0) - jnp.log(support.scale.wide()).sum()
         return log_positive_part(sums) + (log_factor - log_mass) if in_logs else sums * jnp.exp(log_factor)
 
-    return in_blocks(of_block, rows, _block(plan))
+    return in_blocks(of_block, rows, _block(plan) * (16 if len(plan.sizes) == 1 else 1))

@@ -14,6 +14,7 @@ from jaxpr_rec._core.pytree import is_concrete, pytree
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.settings import Range, Settings
 from jaxpr_rec._solve.linalg import safe_sqrt
+from jaxpr_rec.density._domain import _as_bounds
 
 _ROUNDS = 6
 _FAR = 4.5  # deviations, beyond which a sample has no say in the location and the scale
@@ -25,14 +26,9 @@ def as_bounds(bounds: Any, d: int) -> Precise | None:
     """(d, 2), from one pair for all axes or one for each. None stands for an open end, or for two."""
     if bounds is None:
         return None
-    if isinstance(bounds, list | tuple):
-        is_one_pair = all(end is None or np.ndim(end) == 0 for end in bounds)
-        pairs = [(None, None) if pair is None else pair for pair in ([bounds] * d if is_one_pair else bounds)]
-        bounds = [[math.inf * (2 * i - 1) if end is None else end for i, end in enumerate(pair)] for pair in pairs]
-    ends = as_precise(bounds, "bounds")
-    if ends.shape not in ((2,), (d, 2)):
-        raise ValueError(f"bounds must be (low, high), or one such pair for each of {d} axes, not shape {ends.shape}.")
-    return ends if ends.ndim == 2 else ends.reshape(1, 2)[np.zeros(d, int)]
+    lows, highs = _as_bounds(bounds, d)
+    pairs = [[-math.inf if a is None else a.read(), math.inf if b is None else b.read()] for a, b in zip(lows, highs)]
+    return as_precise(pairs, "bounds")
 
 
 class Fault(NamedTuple):
@@ -84,8 +80,9 @@ class Support:
             # These make φ_0 the Gaussian or the exponential density that fits the samples.
             shift = jnp.where(has > 0, low, mean if settings["location"] is None else settings["location"] - origin)
             scale = jnp.where(has == 2, scale, settings.get("scale", jnp.where(has == 0, deviation, (mean - low) / 2)))
-        outside = Fault.first(Status.OUT_OF_BOUNDS, (((x.T < low) | (x.T > high)).any(axis=1)) & (weights > 0))
-        fault = misplaced.otherwise(outside).otherwise(Fault.first(Status.NO_SPREAD, ~(scale > 0)))
+        is_outside = ((low > x.T) | (high < x.T)).any(axis=1) & (weights > 0)
+        cause = Fault.first(Status.OUT_OF_BOUNDS, is_outside & ~(scale > 0).all())  # `of` finds it in other cases
+        fault = misplaced.otherwise(cause).otherwise(Fault.first(Status.NO_SPREAD, ~(scale > 0)))
         return cls(Precise(origin), Precise(shift), Precise(scale)), fault
 
     def of(self, x: Precise, ends: Sequence[int]) -> tuple[Array, Array]:
@@ -96,7 +93,9 @@ class Support:
         offsets = jnp.where(is_finite, sum(rest, nearest - origin) - self.shift.wide(), 0).T
         unit = lax.stop_gradient(self.scale.wide())[:, None]  # the derivative squares the divisor
         t = (offsets / unit).clip(-1e100, 1e100) / (self.scale.wide()[:, None] / unit)
-        is_inside = is_finite.T & ((t >= -1e-14) | (has < 1)) & ((t <= 1 + 1e-14) | (has < 2))
+        is_single = x.bits is None and x.value.dtype == jnp.float32  # a sample on a bound may have been rounded past it
+        slack = 1e-14 + (2.0**-24 * jnp.abs(nearest.T) / unit if is_single else 0)
+        is_inside = is_finite.T & ((t >= -slack) | (has < 1)) & ((t <= 1 + slack) | (has < 2))
         return jnp.where(is_inside, t, 0.5), is_inside.all(axis=0)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpr_rec._core.checks import one_of
+from jaxpr_rec._core.checks import one_of, require
 from jaxpr_rec._core.opaque import in_float64, is_eager
 from jaxpr_rec._core.precise import Precise, as_precise, float_type, on_device, pack
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree
@@ -19,6 +19,8 @@ from jaxpr_rec._pairs.evaluate import Routes
 from jaxpr_rec._pairs.mixture import make_mixture, with_bandwidths
 from jaxpr_rec._pairs.request import Request, make_request, tolerance_check
 from jaxpr_rec.density import _ties
+from jaxpr_rec.density._domain import make_domain
+from jaxpr_rec.density._folding import without_slopes
 from jaxpr_rec.density._scoring import Rows, log_squares, means, scored_rows
 from jaxpr_rec.density._ties import Untied
 
@@ -81,6 +83,8 @@ def sweep(
     held_out_weights: Any = None,
     window: Any = "gaussian",
     radial: bool = False,
+    bounds: Any = None,
+    period: Any = None,
     method: str = "auto",
     tolerance: Any = None,
 ) -> Sweep:
@@ -114,35 +118,35 @@ def sweep(
     one_of("criterion", criterion, ("likelihood", "least_squares"))
     bandwidths = on_device(as_precise(bandwidths, "bandwidths"))
     mixture = make_mixture(x, window=window, radial=radial, weights=weights, log_weights=log_weights)
-    mixture = with_bandwidths(mixture, bandwidths)
-    mixture, rows = on_device((mixture, scored_rows(mixture, held_out, held_out_weights)))
+    mixture, domain = make_domain(with_bandwidths(mixture, bandwidths), bounds, period)
+    rows = scored_rows(mixture, held_out, held_out_weights)
+    if domain is not None and held_out is not None:
+        require(domain.row_checks("held_out", *rows[:3]))
+    mixture, rows, domain = on_device((mixture, rows, domain))
     request, in_logs = make_request(mixture, method, tolerance), criterion == "likelihood"
 
-    squares = None if in_logs else log_squares(request)
-    fixed, fixed_rows = jax.tree.map(_fixed, (request, rows))
+    squares = None if in_logs else log_squares(request, domain)
+    fixed, fixed_rows, fixed_domain = without_slopes((request, rows, domain))
     untied = _ties.untie(fixed.mixture, fixed_rows)
 
     def reweighted(log_weights: Precise, rows: Rows) -> tuple[Precise, Routes]:
         mixture = dataclasses.replace(fixed.mixture, weights=None, log_weights=log_weights)
-        return means(dataclasses.replace(fixed, mixture=mixture, is_derived=True), rows, in_logs)
+        return means(dataclasses.replace(fixed, mixture=mixture, is_derived=True), rows, in_logs, fixed_domain)
 
     if is_concrete(untied.share) and untied.share == 0:
-        plain, routes = means(request, rows, in_logs)
-        tie_free = jax.tree.map(_fixed, plain)
+        plain, routes = means(request, rows, in_logs, domain)
+        tie_free = without_slopes(plain)
     else:
         tie_free, _ = reweighted(*untied.merged)
         # In the same form as that sweep, the plain one needs nothing compiled anew.
-        plain, routes = reweighted(*untied.plain) if is_eager((request, rows)) else means(request, rows, in_logs)
+        is_now = is_eager((request, rows, domain))
+        plain, routes = reweighted(*untied.plain) if is_now else means(request, rows, in_logs, domain)
 
     scores, best, index, status, corrected = _choose(request, rows, plain, tie_free, squares, untied, bandwidths.shape)
     report = SweepReport(status, untied.share, corrected, routes)
     if is_concrete(status) and status != Status.OK:
         warnings.warn(f"sweep: {report.message}", stacklevel=2)
     return Sweep(bandwidths, scores, best, index, report)
-
-
-def _fixed(leaf: Any) -> Any:
-    return leaf if is_concrete(leaf) else lax.stop_gradient(leaf)
 
 
 @partial(jax.jit, static_argnums=6)

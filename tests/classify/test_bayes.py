@@ -31,7 +31,7 @@ class TestParzen(Contracts):
 
 def log_densities(q, weights):
     terms = norm.logpdf(q[:, None], X, 0.7).sum(axis=-1)
-    return np.stack([logsumexp(terms, axis=1, b=weights * (Y == c)) - np.log(weights @ (Y == c)) for c in range(3)], 1)
+    return np.stack([logsumexp(terms, axis=1, b=weights * (c == Y)) - np.log(weights @ (c == Y)) for c in range(3)], 1)
 
 
 def test_posteriors_and_least_risk():

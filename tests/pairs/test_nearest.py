@@ -5,7 +5,7 @@ import pytest
 from numpy.random import default_rng
 
 import jaxpr_rec as pr
-from jaxpr_rec._pairs import nearest
+from jaxpr_rec._pairs import candidates, nearest
 
 
 def check(q, x, k, rtol=1e-6):
@@ -22,26 +22,22 @@ def check(q, x, k, rtol=1e-6):
 @pytest.fixture
 def proven(monkeypatch):
     """For each way, how many queries it has proved, spare places in its tiles included."""
-    counts = {"beam": 0, "product": 0, "groups": 0}
+    counts, last = {"beam": 0, "product": 0, "everything": 0}, []
 
-    def counting(name, step):
-        def add(count):
-            counts[name] += int(count)
+    def naming(name, way):
+        return lambda *arguments: (last.append(name), way(*arguments))[1]
 
-        def counted(rows):
-            neighbours, good = step(rows)
-            jax.debug.callback(add, good.sum(dtype="int32"))
-            return neighbours, good
+    def counting(pick):
+        def counted(offer):
+            found, good, name = *pick(offer), last[-1]
+            jax.debug.callback(lambda count: counts.update({name: counts[name] + int(count)}), good.sum(dtype="int32"))
+            return found, good
 
         return counted
 
-    by_beam, by_groups = nearest._by_beam, nearest._by_groups
-    monkeypatch.setattr(nearest, "_by_beam", lambda *a: counting("beam", by_beam(*a)))
-    monkeypatch.setattr(
-        nearest,
-        "_by_groups",
-        lambda s, by_product: counting("product" if by_product else "groups", by_groups(s, by_product)),
-    )
+    for name in counts:
+        monkeypatch.setattr(candidates, f"by_{name}", naming(name, getattr(candidates, f"by_{name}")))
+    monkeypatch.setattr(nearest, "settle", lambda search, pick, blank: candidates.settle(search, counting(pick), blank))
     return counts
 
 
@@ -52,9 +48,10 @@ def proven(monkeypatch):
         (20_000, 20_001, 2, 10, "beam"),
         (5000, 100_000, 3, 1, "beam"),
         (500, 5001, 32, 10, "product"),
-        (3, 100_000, 2, 5, "groups"),
-        (300, 5000, 5, 700, "product"),
-        (7, 37, 20, 37, "groups"),
+        (3, 100_000, 2, 5, "everything"),
+        (300, 5000, 5, 700, "everything"),
+        (300, 50_000, 5, 110, "product"),
+        (7, 37, 20, 37, "everything"),
     ],
 )
 def test_each_way_on_awkward_data(m, n, d, k, way, proven):
