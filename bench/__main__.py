@@ -8,7 +8,19 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from bench import densities, grids, neighbours
+from bench import (
+    bandwidths,
+    densities,
+    discriminants,
+    distributions,
+    grids,
+    interfaces,
+    logistic,
+    neighbours,
+    parametric,
+    series,
+    svm,
+)
 from bench.trial import measure
 
 TOPICS = {
@@ -18,7 +30,16 @@ TOPICS = {
     "auto": densities.AUTO,
     "grid": grids.GRID,
     "nearest": neighbours.NEAREST,
-    "stream": grids.STREAM,
+    "streams": grids.STREAM,
+    "bandwidths": bandwidths.BANDWIDTHS,
+    "distributions": distributions.DISTRIBUTIONS,
+    "neighbours": neighbours.NEIGHBOUR_RULES,
+    "series": series.SERIES,
+    "parametric": parametric.PARAMETRIC,
+    "discriminants": discriminants.DISCRIMINANTS,
+    "logistic": logistic.LOGISTIC,
+    "svm": svm.SVM,
+    "interfaces": interfaces.INTERFACES,
 }
 HEADINGS = ("Case", "First call", "Warm", "Peak MiB", "Error", "Peer", "Its time", "Its error", "Ratio", "Target")
 
@@ -62,7 +83,7 @@ def main():
                 results[f"{topic}: {name}"] = row = pool.submit(measure, TOPICS[topic][name]).result()
                 for cells in table_rows(name, row):
                     print(f"| {' | '.join(cells)} |", flush=True)
-    print("\n* Extrapolated from part of the queries. Errors are multiples of the library's bound.")
+    print("\n* Extrapolated from part of the queries. Errors are multiples of what each case allows.")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
     if wrong := [name for name, row in results.items() if not row["error"] <= 1]:

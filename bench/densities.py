@@ -91,7 +91,9 @@ def auto_against_exact(n, d, h=None):
 def small():
     x, q = normal(200, 1), normal(200, 1, 1)
     peer = Peer(lambda: peers.scipy(q, x), target=1)
-    return Trial(lambda: pr.density.fit_parzen(x).logpdf(q), lambda v: bounds_used(v, peer.run()), {"scipy": peer})
+    return Trial(
+        lambda: pr.density.fit_parzen(x, "scott").logpdf(q), lambda v: bounds_used(v, peer.run()), {"scipy": peer}
+    )
 
 
 def gradient(d, of, n=100_000, m=10_000, method="exact", window="gaussian"):

@@ -87,9 +87,11 @@ def regions(model: Any, x: Any, y: Any, ax: "Axes | None" = None, *, size: int =
         if lead.max() > 0:
             ax.contourf(*axes, lead, [0, np.inf], colors=[f"C{k}"], alpha=0.18)
             ax.contour(*axes, lead, [0], colors="k", linewidths=0.8)
-        ax.scatter(*points[shown[truth[shown] == k]].T, s=14, color=f"C{k}", label=str(label))
+        across, up = points[shown[truth[shown] == k]].T
+        ax.scatter(across, up, s=14, color=f"C{k}", label=str(label))
     if hasattr(model, "support_vectors"):
-        ax.scatter(*np.asarray(model.support_vectors)[:_MOST_POINTS].T, s=60, color="none", edgecolors="k", lw=0.6)
+        across, up = model.support_vectors[:_MOST_POINTS].T
+        ax.scatter(across, up, s=60, color="none", edgecolors="k", lw=0.6)
         if len(model.classes) == 2:
             ax.contour(*axes, scores[..., 1], [-1, 1], colors="k", linewidths=0.8, linestyles="dashed")
     ax.legend()
@@ -153,5 +155,5 @@ def _on_grid(model: Any, d: int, size: int, limits: Any) -> tuple[list[np.ndarra
         return [np.asarray(axis) for axis in model.axes], np.asarray(model.pdf)
     if limits is None:
         raise ValueError(f"Give limits as (low, high): a {type(model).__name__} has no grid of its own.")
-    nodes = np.linspace(*limits, size)
+    nodes = np.linspace(limits[0], limits[1], size)
     return [nodes], np.asarray(model.pdf(nodes))

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxpr_rec._core.labels import Labels
 from jaxpr_rec._core.precise import Precise, precise
 from jaxpr_rec._core.pytree import is_concrete
-from jaxpr_rec._core.windows import WINDOWS, Window
+from jaxpr_rec._core.settings import Settings
+from jaxpr_rec._core.windows import Window, built_in
 
 FORMAT, VERSION = "jaxpr_rec", 1
 
@@ -43,9 +43,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with draft.open("xb") as file:
-            np.savez(
-                file, allow_pickle=False, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays
-            )
+            np.savez(file, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -109,10 +107,12 @@ def _encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
         return {"dtype": value.name}
     if isinstance(value, Labels):
         return {"labels": _encode_labels(value, arrays, where)}
-    if isinstance(value, Window) and dataclasses.replace(value, radial=False) == WINDOWS.get(value.name):
+    if isinstance(value, Window) and value.is_built_in:
         return {"window": value.name, "radial": value.radial}
+    if isinstance(value, Settings):  # the checks are code, and the model's report holds their verdict
+        value = dataclasses.replace(value, ranges=())
     if _is_record(type(value)) and not isinstance(value, Window):
-        fields = value._asdict() if isinstance(value, tuple) else vars(value)
+        fields = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
         return {"type": _name(type(value)), "fields": _encode(dict(fields), arrays, where)["dict"]}
     if type(value) in (list, tuple):
         return {type(value).__name__: [_encode(item, arrays, f"{where}[{i}]") for i, item in enumerate(value)]}
@@ -134,7 +134,7 @@ def _encode_array(value: Any, arrays: dict[str, Any], where: str) -> Any:
         raise ValueError(f"{where} is an array of Python objects, which only pickle could hold.")
     # NumPy's format has no bfloat16, and float32 holds the same numbers.
     arrays[name] = np.asarray(value, np.float32 if value.dtype.kind == "V" else None)
-    return {"array": name}
+    return {"array": name} if isinstance(value, jax.Array) else {"numpy": name}
 
 
 def _encode_labels(labels: Labels, arrays: dict[str, Any], where: str) -> Any:
@@ -150,20 +150,22 @@ def _decode(node: Any, arrays: Any, types: dict[str, type]) -> Any:
         case {"array": name, "key": implementation}:
             return jax.random.wrap_key_data(arrays[name], impl=implementation)
         case {"array": name}:
-            return jnp.asarray(arrays[name])
+            return jax.device_put(arrays[name])
+        case {"numpy": name}:
+            return arrays[name][()]
         case {"dtype": name}:
             return np.dtype(name)
-        case {"labels": {"array": name}}:
+        case {"labels": {"numpy": name}}:
             return Labels.of(arrays[name])
         case {"labels": values}:
             return Labels.of(np.array(inner(values), object))
         case {"window": name, "radial": radial}:
-            return dataclasses.replace(WINDOWS[name], radial=True) if radial else WINDOWS[name]
+            return built_in(name, radial)
         case {"type": "core.Precise", "fields": {"value": {"array": name}, "bits": None, "rest": rest}}:
             # float64 that was saved under jax_enable_x64 keeps its digits without it.
             value = arrays[name]
             is_held = jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype
-            numbers = Precise(jnp.asarray(value)) if is_held else precise(value)
+            numbers = Precise(jax.device_put(value)) if is_held else precise(value)
             return numbers if rest is None else dataclasses.replace(numbers, rest=inner(rest))
         case {"type": name, "fields": fields}:
             return types[name](**inner({"dict": fields}))

@@ -37,6 +37,7 @@ class Contracts:
     is_smooth = True  # in x and the weights
     follows_units = True  # whether a change of the units of all features together changes no score
     tolerance = 1e-4
+    step = 0.1  # in x, of a finite difference
 
     @staticmethod
     def fit(x, y, *, setting, **arguments):
@@ -117,7 +118,7 @@ class Contracts:
         self.assert_same(scores[6], self.model(weights=changed(weights, 35, 0)).scores(self.q))
         if not self.is_smooth:
             return
-        for slope, name, step in zip(slopes, ("x", "weights"), (0.1, 0.01)):
+        for slope, name, step in zip(slopes, ("x", "weights"), (self.step, 0.01)):
             assert np.isfinite(slope[good]).all() and np.isnan(slope[~good]).reshape(sum(~good), -1).any(axis=1).all()
             direction = np.sign(slope[0]) * step
             up, down = (self.model(**{name: getattr(self, name) + np.float64(way)}) for way in (direction, -direction))

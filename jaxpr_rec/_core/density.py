@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
+
+from jaxpr_rec._core.sizes import exp
 
 
 class Density:
@@ -17,4 +18,4 @@ class Density:
 
     def pdf(self, q: Any) -> Array:
         """The exponential of `logpdf`, which is the one to use where densities are outside float32's range."""
-        return jnp.exp(self.logpdf(q))
+        return exp(self.logpdf(q))

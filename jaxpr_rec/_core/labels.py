@@ -81,7 +81,7 @@ def labelled(x: Any, y: Any, weights: Any, n_classes: int | None) -> tuple[Data,
     if not is_concrete(y):
         raise ValueError("y is traced, so its classes cannot be read. Number them from 0 and give n_classes.")
     is_known = weights is not None and is_concrete(weights)
-    classes, index = _distinct(np.asarray(y), np.asarray(weights.read()) != 0 if is_known else None)  # type: ignore[union-attr]
+    classes, index = _distinct(np.asarray(y), np.asarray(weights.read()) != 0 if is_known else None)
     if classes.dtype.kind == "f" and len(classes) > max(_MOST_FRACTIONAL_LABELS, len(x) // 2) and (classes % 1).any():
         raise ValueError(f"y must hold class labels, but has {len(classes)} different values, like a measurement.")
     return make_data(x, weights, index, max(len(classes), 1)), Labels.of(classes)
@@ -97,7 +97,7 @@ def as_labels(y: Any, n: int) -> Any:
 
 def _as_host_labels(y: Any) -> np.ndarray:
     if np.ma.is_masked(y):
-        return np.where(y.mask, None, y.data)  # type: ignore[call-overload]
+        return np.where(y.mask, np.array(None), y.data)
     array = np.asarray(y)
     # NumPy would turn a NaN or a number among strings into a string.
     is_mixed = array.dtype.kind == "U" and isinstance(y, list | tuple) and len(set(map(type, y))) > 1

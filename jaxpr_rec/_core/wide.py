@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, platform
 from jaxpr_rec._core.precise import Precise, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
+from jaxpr_rec._core.sizes import may_pad
 
 Function = Callable[..., Any]
 
@@ -84,7 +84,10 @@ def by_rows(function: Function) -> Function:
     @functools.wraps(function)
     def call(model: Any, rows: Precise, **static: Any) -> Any:
         keywords, m = tuple(sorted(static.items())), len(rows)
-        if not m or not is_eager((model, rows)) or is_spread(rows) or not _is_on_host(rows):
+        if not m:  # one row stands in, to give the shapes
+            found = call(model, jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), rows), **static)
+            return jax.tree.map(lambda a: a[:0], found)
+        if not may_pad(model, rows):
             return run(model, rows, keywords)
         size = min(1 << max(6, (m - 1).bit_length()), block_rows(rows.shape[1]))
         rows = jax.tree.map(np.asarray, rows)
@@ -151,10 +154,6 @@ def _moved(node: Any) -> Any:
     """As plain float64, which is quicker to read than its bits, by a copy that is three times quicker than jit's."""
     is_plain = isinstance(node, Precise) and _is_large_on_host(node.bits) and platform() != "tpu"
     return on_device(Precise(node.read(), rest=node.rest) if is_plain else node)
-
-
-def _is_on_host(rows: Precise) -> bool:
-    return jax.default_backend() == "cpu" or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(rows))
 
 
 def _map_floats(change: Function, tree: Any) -> Any:

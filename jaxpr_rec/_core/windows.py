@@ -34,6 +34,14 @@ class Window:
     def __repr__(self) -> str:
         return f"{'radial ' if self.radial else ''}{self.name}"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A built-in window is known by its identity, so a copy or a pickle of one is its name."""
+        return (built_in, (self.name, self.radial)) if self.is_built_in else super().__reduce_ex__(protocol)
+
+    @property
+    def is_built_in(self) -> bool:
+        return dataclasses.replace(self, radial=False) == WINDOWS.get(self.name)
+
     @property
     def is_round(self) -> bool:
         """Whether it depends on the length of u alone."""
@@ -55,6 +63,10 @@ class Window:
         """The window's standard deviation along an axis."""
         d = d if self.radial else 1
         return math.sqrt(math.exp(self.log_moment(d + 1) - self.log_moment(d - 1)) / d)
+
+
+def built_in(name: str, radial: bool) -> Window:
+    return dataclasses.replace(WINDOWS[name], radial=True) if radial else WINDOWS[name]
 
 
 def as_window(window: Any, radial: bool, d: int) -> Window:

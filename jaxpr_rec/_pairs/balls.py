@@ -19,6 +19,7 @@ from jaxpr_rec._core.opaque import in_float64, is_differentiated
 from jaxpr_rec._core.precise import Precise, float_type, with_slope_of
 from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.report import Status
+from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._core.wide import by_rows, spoiled
 from jaxpr_rec._pairs import direct, tiles
 from jaxpr_rec._pairs.candidates import Offer, Search, by_everything, settle
@@ -127,12 +128,12 @@ def _find(inputs: tuple[Neighborhood, Precise], dtype: Any, leaves_out: bool) ->
 
     def pick(offer: Offer) -> tuple[tuple[Array, Array], Array]:
         distances = offer.distances
-        radius = kth_least(distances, k, _at(clipped, offer.index), offer.floor)
+        radius = kth_least(distances, k, _at(clipped, offer.rows), offer.floor)
         is_enough = is_plain & (radius > 0) & (radius <= offer.floor)  # the ball holds k, whatever else ties
         if around.needs_volume:
             apart = along_rows(lambda r: jnp.where(r > 0, r, jnp.inf), distances, combine=tiles.smaller)
             radius = tiles.larger(radius, apart)
-        edge = along_rows(lambda r, j: jnp.where(r == radius, j, -1), distances, offer.index, combine=tiles.larger)
+        edge = along_rows(lambda r, j: jnp.where(r == radius, j, -1), distances, offer.rows, combine=tiles.larger)
         found = jnp.where(radius < jnp.inf, edge, -1)[..., 0], _held(around, offer, radius, k, counts, weights)
         return found, (radius < offer.floor) | is_enough & (radius < jnp.inf)
 
@@ -145,14 +146,14 @@ def _at(values: Array | None, index: Array) -> Any:
 
 
 def _held(around: Neighborhood, offer: Offer, radius: Array, k: Array, counts: Array | None, weights: Array) -> Array:
-    data, distances, counts = around.data, offer.distances, _at(counts, offer.index)
+    data, distances, counts = around.data, offer.distances, _at(counts, offer.rows)
     inside, on_edge = (tally(test, distances, counts) for test in (lambda r: r < radius, lambda r: r == radius))
     # A ball that had to grow takes half of its surface, which is right for samples that were rounded to a lattice.
     part = jnp.where(inside < k, (k - around.less - inside).astype(float) / jnp.maximum(on_edge, 1), 0.5)
     if data.weights is None and data.index is None:
         return inside + part * on_edge
-    weights = None if data.weights is None else _at(weights, offer.index)
-    classes = _at(data.index, offer.index)
+    weights = None if data.weights is None else _at(weights, offer.rows)  # type: ignore[assignment]
+    classes = _at(data.index, offer.rows)
 
     def of_class(c: Array) -> Array:
         def total(test: Any) -> Array:
@@ -185,4 +186,10 @@ def at_queries(function: Any) -> Any:
     """`by_rows`, with many queries kept together, because a search is quicker the closer they lie."""
     few = by_rows(function)
     many = jax.jit(few, static_argnames="dtype")
-    return lambda model, rows: (few if len(rows) <= 1024 else many)(model, rows, dtype=float_type())
+
+    def call(model: Any, rows: Precise) -> Any:
+        if len(rows) <= 1024:
+            return few(model, rows, dtype=float_type())
+        return in_few_sizes(partial(many, dtype=float_type()), model, rows, shape=(len(rows),))
+
+    return call

@@ -37,7 +37,7 @@ class Search(NamedTuple):
         origin, parts, stride = middle(Samples(samples), live)[:, 0], samples.parts(), -(-len(samples) // 63)
         if live is not None:
             is_usable = jnp.isfinite(parts[0]).all(axis=1, keepdims=True)
-            parts = tuple(jnp.where(is_usable, part, other) for part, other in zip(parts, (origin, 0)))
+            parts = tuple(jnp.where(is_usable, part, other) for part, other in zip(parts, (origin, jnp.zeros(()))))
         spreads = jnp.abs(relative(tuple(part[::stride] for part in parts), origin)).max(axis=1)
         is_telling = spreads > 0 if live is None else (spreads > 0) & live[::stride]
         typical = jnp.sort(jnp.where(is_telling, spreads, jnp.inf))[is_telling.sum() // 2]
@@ -70,7 +70,7 @@ class Offer(NamedTuple):
     """For g runs of t queries, c candidates that each run shares."""
 
     distances: Array  # (g, t, c)
-    index: Array  # (g, 1, c). From n up are empty places.
+    rows: Array  # (g, 1, c). From n up are empty places.
     floor: Array  # (g, t, 1), or broadcast to it: no other sample is nearer
 
 
@@ -181,7 +181,7 @@ def by_beam(search: Search, leaves: tree.Tree, together: int, widening: int) -> 
         index = lax.collapse(leaves.order[nodes], -2)[:, None]
         # What is so far from the run's box is farther still from a query deep inside it.
         depth = jnp.minimum(queries - queries.min(axis=1, keepdims=True), queries.max(axis=1, keepdims=True) - queries)
-        depth = 0 if slack or together == 1 else (0.99 * search.scale * depth.min(axis=-1, keepdims=True))
+        depth = jnp.zeros(()) if slack or together == 1 else 0.99 * search.scale * depth.min(axis=-1, keepdims=True)
         floor = jnp.where(floor[:, None] > 0, floor[:, None] + depth, 0).astype(search.dtype)
         return Offer(search.distances(rows, samples, index), index, floor)
 

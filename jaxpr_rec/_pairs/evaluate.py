@@ -16,6 +16,7 @@ from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import Status
+from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._pairs import ring
 from jaxpr_rec._pairs.log_density import log_density
 from jaxpr_rec._pairs.mixture import Mixture, require_two_rows
@@ -36,6 +37,7 @@ class Routes:
     redone: Array  # of all these, how many a faster way had tried and could not vouch for
 
 
+@jax.jit
 def count_routes(way: Array, redone: Array) -> Routes:
     def count(mask: Array) -> Array:
         return mask.sum(dtype=jnp.int32)
@@ -50,14 +52,18 @@ def evaluate(
     """The log density at the user's queries, and with `routes` how it was found."""
     points, shape = as_queries(q, mixture.samples.shape[1])
     require([rows_check(Status.BAD_QUERIES, "q", points)])
-    return _present(by(make_request(mixture, method, tolerance), Queries(points)), shape, routes)
+
+    def at(request: Request, points: Precise) -> Any:
+        return _per_query(by(request, Queries(points)), routes)
+
+    return _present(*in_few_sizes(at, make_request(mixture, method, tolerance), points, shape=shape))
 
 
 def leave_one_out(mixture: Mixture, method: str, tolerance: Any, routes: bool = False, by: Summer = log_density) -> Any:
     """The log density at each sample, from all the others."""
     require_two_rows(mixture)
-    own = row_numbers(mixture.samples)
-    return _present(by(make_request(mixture, method, tolerance), Queries(mixture.samples, own)), own.shape, routes)
+    queries = Queries(mixture.samples, row_numbers(mixture.samples))
+    return _present(*_per_query(by(make_request(mixture, method, tolerance), queries), routes))
 
 
 def row_numbers(rows: Precise) -> Any:
@@ -70,7 +76,10 @@ def _row_numbers(rows: Precise) -> Array:
     return in_float64(lambda rows: ring.divided(jnp.arange(len(rows), dtype=jnp.int32)), rows)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _present(result: Result, shape: tuple[int, ...], routes: bool) -> Any:
-    value = result.value.value.reshape(shape)
-    return (value, count_routes(result.way, result.redone)) if routes else value
+@partial(jax.jit, static_argnums=1)
+def _per_query(result: Result, routes: bool) -> tuple[Array, Any]:
+    return result.value.value.ravel(), (result.way, result.redone) if routes else None
+
+
+def _present(values: Array, ways: tuple[Array, Array] | None) -> Any:
+    return values if ways is None else (values, count_routes(*ways))

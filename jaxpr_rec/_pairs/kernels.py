@@ -83,12 +83,12 @@ class Gram(NamedTuple):
     kernel: Kernel
     x: Array  # (n, d)
     queries: Array  # x, from `in_tiles`
-    count: Array | None  # of the first rows, which are the only ones that matter
+    n_rows: Array | None  # of the first rows, which are the only ones that matter
     may_round: bool  # whether float32 may serve where it is enough
 
     @classmethod
-    def of(cls, kernel: Kernel, x: Array, count: Array | None = None, may_round: bool = False) -> "Gram":
-        return cls(kernel, x, in_tiles(x.T), count, may_round)
+    def of(cls, kernel: Kernel, x: Array, n_rows: Array | None = None, may_round: bool = False) -> "Gram":
+        return cls(kernel, x, in_tiles(x.T), n_rows, may_round)
 
     def block(self, rows: Any) -> Array:
         return self.kernel.matrix(self.x[rows], self.x[rows].T)
@@ -99,7 +99,7 @@ class Gram(NamedTuple):
         """K[:, rows] β, with about the error that is `allowed`."""
         used, allowed = beta != 0 if used is None else used, allowed if self.may_round else None
         kernel = dataclasses.replace(self.kernel, is_rough=is_rough)
-        sums = kernel_sums(kernel, self.queries, self.x[rows], beta[None], used, allowed, self.count)
+        sums = kernel_sums(kernel, self.queries, self.x[rows], beta[None], used, allowed, self.n_rows)
         return sums[0, : len(self.x)]
 
     def among(self, is_chosen: Array) -> tuple["Gram", Array]:

@@ -13,6 +13,7 @@ from jaxpr_rec._core.data import rows_check
 from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, float_type
 from jaxpr_rec._core.report import Status
+from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._core.windows import root
 from jaxpr_rec._pairs import direct, tiles
 from jaxpr_rec._pairs.candidates import Offer, Search, settle
@@ -45,20 +46,20 @@ def nearest(q: Any, x: Any, k: int = 1) -> tuple[Array, Array]:
         raise ValueError(f"k must be a whole number from 1 to the number of samples, {len(samples)}, not {k!r}.")
     require_room(f"{len(queries):,} × {k:,} neighbours", 32 * len(queries) * int(k), "Ask for fewer queries at a time.")
     require([rows_check(Status.BAD_SAMPLES, "x", samples), rows_check(Status.BAD_QUERIES, "q", queries)])
-    return _nearest(queries, samples, int(k), shape)
+    return in_few_sizes(partial(_nearest, k=int(k)), samples, queries, shape=shape)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _nearest(queries: Precise, samples: Precise, k: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnames="k")
+def _nearest(samples: Precise, queries: Precise, k: int) -> tuple[Array, Array]:
     dtype, m = float_type(), len(queries)
     if m == 0:
-        return jnp.zeros((*shape, k), dtype), jnp.zeros((*shape, k), jnp.int32)
+        return jnp.zeros((0, k), dtype), jnp.zeros((0, k), jnp.int32)
     find = partial(_find, k=k, dtype=dtype)
     indices = in_float64(find, *lax.stop_gradient((samples, queries)), out=jax.ShapeDtypeStruct((m, k), jnp.int32))
     distances = in_float64(
         partial(_distances, dtype=dtype), samples, (queries, indices), out=jax.ShapeDtypeStruct((m, k), dtype)
     )
-    return distances.reshape(*shape, k), indices.reshape(*shape, k)
+    return distances, indices
 
 
 def _distances(samples: Precise, rows: tuple[Precise, Array], dtype: Any) -> Array:
@@ -76,6 +77,6 @@ def _find(samples: Precise, queries: Precise, k: int, dtype: Any) -> Array:
     def pick(offer: Offer) -> tuple[Array, Array]:
         distances, places = in_order(offer.distances, k)
         last = distances[..., -1:]
-        return jnp.take_along_axis(offer.index, places, axis=-1, mode="clip"), (last <= offer.floor) & (last < jnp.inf)
+        return jnp.take_along_axis(offer.rows, places, axis=-1, mode="clip"), (last <= offer.floor) & (last < jnp.inf)
 
     return settle(Search.of(samples, queries, k, dtype), pick, jnp.full((len(queries), k), -1, jnp.int32))

@@ -77,7 +77,7 @@ def iterate(
     return run._replace(status=jnp.where(run.status == RUNNING, jnp.int32(out_of_steps), run.status))
 
 
-def verdict(is_done: Array, *values: Any) -> Array:
+def verdict(is_done: Array | bool, *values: Any) -> Array:
     """A step's status: diverged if any of the values is not finite, and otherwise OK once it is done."""
     is_finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(values)], bool).all()
     return jnp.where(is_finite, jnp.where(is_done, Status.OK, RUNNING), Status.DIVERGED).astype(jnp.int32)

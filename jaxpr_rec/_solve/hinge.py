@@ -6,6 +6,7 @@ slopes of that loss are the next multipliers. The work is linear in n, and hardl
 Rockafellar (1976), Augmented Lagrangians and applications of the proximal point algorithm in convex programming.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +17,8 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jaxpr_rec._solve.driver import iterate, verdict
 from jaxpr_rec._solve.dual import Dual, Solution
 
-GROWTH = 5.0  # of the stiffness, from round to round
-INEXACT = 0.1
+_GROWTH = 5.0  # of the stiffness, from round to round
+_INEXACT = 0.1  # a round ends early when its steps are this share of the gap
 _ROWS_AT_ONCE = 1024
 
 
@@ -66,8 +67,8 @@ def solve_by_newton(dual: Dual, x: Array, weights: Array, tolerance: Array, limi
         ).all()
         is_solved |= abs(moves).max() <= 1e-6 * tolerance
         gap = dual.gap(moved, shortfalls)
-        is_next = is_solved | ((abs(moves).max() <= INEXACT * gap) & (gap > tolerance))
-        anchor, stiffness = jnp.where(is_next, moved, anchor), jnp.where(is_next, GROWTH, 1) * stiffness
+        is_next = is_solved | ((abs(moves).max() <= _INEXACT * gap) & (gap > tolerance))
+        anchor, stiffness = jnp.where(is_next, moved, anchor), jnp.where(is_next, _GROWTH, 1) * stiffness
         square = jnp.where(is_solved, (a[1:] ** 2 / spreads).sum(), np.inf)  # as if each feature had variance 1
         status = dual.judged(moved, shortfalls, is_solved & (gap <= tolerance), square, jnp.ones(()))
         return _State(a, shortfalls, anchor, stiffness, moved), status
@@ -101,7 +102,7 @@ def _outer_products(x: Array, factors: Array) -> Array:
     return lax.fori_loop(0, -(-counts[-1] // _ROWS_AT_ONCE), add, jnp.zeros((1 + d, 1 + d)))
 
 
-def _line_search(slopes, descent: Array) -> Array:
+def _line_search(slopes: Callable[[Array], tuple[Array, Array]], descent: Array) -> Array:
     """Where a convex function stops falling. `slopes` gives how much its slope has risen, and its curvature."""
 
     def step(state: tuple[Array, Array, Array], _: Array) -> tuple[tuple[Array, Array, Array], Array]:

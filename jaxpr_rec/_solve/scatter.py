@@ -92,4 +92,5 @@ def scatter_of(sums: Sums, anchors: Anchors, status: Any) -> Scatter:
     within = within * scale * (scale if within.ndim == 1 else scale[:, None])
     weights = sums.weights * heaviest
     sizes = jnp.maximum(weights, sums.weights**2 / jnp.where(is_present, sums.squared_weights, 1))
-    return Scatter(Frame(Precise(origin), Precise(scale)), *map(Precise, (weights, sizes, means, within)), status)
+    frame = Frame(Precise(origin), Precise(scale))
+    return Scatter(frame, Precise(weights), Precise(sizes), Precise(means), Precise(within), status)

@@ -40,7 +40,7 @@ def _ledoit_wolf(data: Data, moments: Scatter, *, towards: str) -> Array:
         precisions, count = reciprocal(variances.clip(0)), (variances > 0).sum(axis=-1)
     else:
         units = reciprocal(moments.frame.scale.wide()) ** 2
-        precisions, count = units * reciprocal((variances * units).mean(axis=-1, keepdims=True)), len(units)
+        precisions, count = units * reciprocal((variances * units).mean(axis=-1, keepdims=True)), jnp.array(len(units))
 
     def fourth_powers(block: Data) -> Array:
         classes = block.classes()

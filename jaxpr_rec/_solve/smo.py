@@ -19,10 +19,9 @@ _WHOLE = 1024  # rows up to which all of them are one working set
 _WORKING_SET = 512
 _PLACES = 4096
 _STEPS_BETWEEN_TESTS = 16
-SHARE = 0.1
-MOST = 2
-PHASE = 16
-OMEGA = 1.0
+_SHARE = 0.1  # of the whole gap, at which a working set is solved well enough
+_STEPS_FOR_EACH_ROW = 2  # of a working set, at most
+_PHASE = 16  # the factor by which the gap falls before the rows that were set aside come back
 
 
 class Gram(Protocol):
@@ -56,7 +55,7 @@ def solve_by_pairs(dual: Dual, gram: Gram, tolerance: Array, limit: int) -> Solu
         return state, judged(state)
 
     def on_fewer_and_fewer(state: _State, _: Array) -> tuple[_State, Array]:
-        goal = jnp.maximum(0.8 * tolerance, dual.gap(state.beta, state.residuals) / PHASE)
+        goal = jnp.maximum(0.8 * tolerance, dual.gap(state.beta, state.residuals) / _PHASE)
         state = _shrinking(dual, state, gram, goal, limit)
         # From the start, for the rows that were set aside, and so that the roundings of the steps do not add up.
         state = state._replace(residuals=dual.y - gram.times(state.beta, allowed=0.6 * goal))
@@ -93,8 +92,8 @@ def _by_working_sets(dual: Dual, state: _State, gram: Gram, goal: Array, limit: 
         newer = _worst(pulls, recent)
         rows = jnp.concatenate([recent, newer])
         (part, before), within = _restricted(dual, state, rows), rows.clip(max=n - 1)
-        own_goal = jnp.maximum(goal / 2, SHARE * pulls.max(axis=1).sum())
-        after = _pair_steps(part, gram.block(within), before, own_goal, min(limit, int(MOST * len(rows))))
+        own_goal = jnp.maximum(goal / 2, _SHARE * pulls.max(axis=1).sum())
+        after = _pair_steps(part, gram.block(within), before, own_goal, min(limit, _STEPS_FOR_EACH_ROW * len(rows)))
         beta = state.beta.at[rows].set(after.beta, mode="drop")
         residuals = state.residuals - gram.times(after.beta - before.beta, within, allowed=goal / 10, is_rough=True)
         is_done = ~(dual.gap(beta, residuals) > goal) | (after.steps >= limit)
@@ -136,7 +135,7 @@ def _pair_steps(dual: Dual, matrix: Array, start: _State, goal: Array, limit: in
             curvatures = jnp.maximum(_at(diagonal, i) + diagonal - 2 * _at(matrix, i), flat)
             j = _place_of_largest(jnp.where(leads > 0, leads**2 / curvatures, -1))
             above, below = _at(upper, i) - _at(beta, i), _at(beta, j) - _at(lower, j)
-            size = jnp.minimum(OMEGA * _at(leads, j) / _at(curvatures, j), jnp.minimum(above, below)).clip(0)
+            size = jnp.minimum(_at(leads, j) / _at(curvatures, j), jnp.minimum(above, below)).clip(0)
             places = jnp.arange(len(beta))
             beta = jnp.where(places == i, jnp.where(size == above, upper, beta + size), beta)
             beta = jnp.where(places == j, jnp.where(size == below, lower, beta - size), beta)

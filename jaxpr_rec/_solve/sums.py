@@ -149,7 +149,8 @@ def _tiles(order: Any, counts: Any, tile: int, xp: Any) -> tuple[Any, Any]:
 
 
 def _is_in_host_memory(leaf: Any) -> bool:
-    return not isinstance(leaf, jax.Array) or [device.platform for device in leaf.sharding.device_set] == ["cpu"]
+    devices: Any = leaf.sharding.device_set if isinstance(leaf, jax.Array) else None
+    return devices is None or [device.platform for device in devices] == ["cpu"]
 
 
 def _anchors_on_host(data: Data) -> Anchors:

@@ -94,7 +94,7 @@ def fit_bayes(
         shared, dropped, floored = _shared_bandwidth(data)
         density = partial(_parzen, shared=shared, is_shared=_arrays(dropped)[1] + _arrays(floored)[1] > 0)
         report = dataclasses.replace(report, dropped=dropped, floored=floored)
-    # The library's own estimators can be trusted to ignore padding. A user's may not expect weights that were not given.
+    # The library's own estimators ignore padding. A user's may not expect weights that were not given.
     is_ours = getattr(getattr(density, "func", density), "__module__", "").startswith("jaxpr_rec.")
     places = _places(data, may_pad=is_ours)
     densities = tuple(_each(partial(_estimate, density), _samples(data, places), ()))

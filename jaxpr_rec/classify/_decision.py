@@ -100,7 +100,7 @@ class BayesRule(Classifier):
         raise NotImplementedError
 
     def _scores(self, x: Precise) -> Array:
-        return jnp.asarray(self._decision.scores(self._log_joint(x)))
+        return jax.device_put(self._decision.scores(self._log_joint(x)))
 
     @property
     def priors(self) -> Any:
@@ -110,18 +110,20 @@ class BayesRule(Classifier):
 
     def predict_proba(self, x: Any) -> Array:
         """The posterior P(i|x) of each class, (m, c). A loss matrix does not change it."""
-        return jnp.asarray(_posterior(self._joint_at(x)))
+        return jax.device_put(_posterior(self._joint_at(x)))
 
     def risk(self, x: Any) -> Array:
         """The expected loss R(i|x) of deciding each class, (m, c). Without a loss matrix, the chance of an error."""
         joint, loss = self._joint_at(x), self._decision.loss
-        return jnp.asarray(_expected(1 - np.eye(joint.shape[-1], dtype=joint.dtype) if loss is None else loss, joint))
+        return jax.device_put(
+            _expected(1 - np.eye(joint.shape[-1], dtype=joint.dtype) if loss is None else loss, joint)
+        )
 
     def log_likelihood_ratio(self, x: Any, pair: tuple[int, int] | None = None) -> Array:
         """log p(x|second) - log p(x|first). With more than two classes, `pair` gives their places in `classes`."""
         _, joint, log_priors = _arrays(self._joint_at(x), self._decision.log_priors)
         first, second = as_pair(pair, len(log_priors))
-        return jnp.asarray(joint[..., second] - joint[..., first] - (log_priors[second] - log_priors[first]))
+        return jax.device_put(joint[..., second] - joint[..., first] - (log_priors[second] - log_priors[first]))
 
     def log_threshold(self, pair: tuple[int, int] | None = None) -> Any:
         """The `log_likelihood_ratio` above which the second class of the pair has a higher score than the first."""

@@ -86,7 +86,9 @@ def train(plan: Plan, lesson: Lesson, lanes: tuple[int, ...]) -> Outcome:
         return jax.vmap(partial(scores_of, a))(Y)
 
     def leads(a: Array) -> Array:
-        return jax.vmap(lambda *row: _lead(*row, lesson.handicap)[0])(all_scores(a), lesson.rows.labels)
+        return jax.vmap(lambda scores, label: _lead(scores, label, lesson.handicap)[0])(
+            all_scores(a), lesson.rows.labels
+        )
 
     def weight_of(values: Array) -> Array:
         values = values.astype(start.dtype)
@@ -145,7 +147,7 @@ def train(plan: Plan, lesson: Lesson, lanes: tuple[int, ...]) -> Outcome:
         return moved(state, step, is_update.any(axis=0), True)
 
     def current(state: _State) -> Array:
-        if state.total is None:
+        if state.total is None or state.visits is None:
             return state.a
         return jnp.where(state.visits == 0, state.a, state.total / state.visits.clip(1)).astype(start.dtype)
 
@@ -168,9 +170,9 @@ def train(plan: Plan, lesson: Lesson, lanes: tuple[int, ...]) -> Outcome:
         losses = losses**2 / (2 * lesson.rows.squares) if is_relaxed else losses  # type: ignore[operator]
         return weight_of(losses), weight_of(lead <= 0), current(state)
 
-    sums = (jnp.zeros(start.shape), jnp.zeros(lanes, int)) if plan.average else (None, None)
+    total, visits = (jnp.zeros(start.shape), jnp.zeros(lanes, int)) if plan.average else (None, None)
     empty = _Pocket(start, jnp.full(lanes, jnp.inf, start.dtype))
-    first, status = judged(_State(start, jnp.zeros(lanes, jnp.int32), *sums, empty))
+    first, status = judged(_State(start, jnp.zeros(lanes, jnp.int32), total, visits, empty))
     run = iterate(epoch, first, plan.epochs, record=record if plan.history else None, status=status, is_heavy=True)
     a, errors = run.state.pocket
     status = jnp.where((run.status == Status.NOT_CONVERGED) & (errors > 0), Status.NOT_SEPARATED, run.status)

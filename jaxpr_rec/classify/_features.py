@@ -93,4 +93,4 @@ def _products(frame: Frame | None, x: Precise, *, degree: int) -> Precise:
     z = x.wide() if frame is None else frame.of(x)
     choices = (itertools.combinations_with_replacement(range(z.shape[1]), k + 1) for k in range(degree))
     columns = (math.prod(z[:, factor] for factor in np.array(list(chosen)).T) for chosen in choices)
-    return Precise(jnp.concatenate(list(columns), axis=1))  # type: ignore[arg-type]
+    return Precise(jnp.concatenate(list(columns), axis=1))

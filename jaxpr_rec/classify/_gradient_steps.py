@@ -9,7 +9,7 @@ from jax import Array
 from jaxpr_rec._core.checks import Check, one_of, require
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.report import Status
-from jaxpr_rec.classify._network import LOSSES, activation_of, forward
+from jaxpr_rec.classify._network import LOSSES, forward
 from jaxpr_rec.classify._steps import _floats, _product
 
 
@@ -58,7 +58,7 @@ def backpropagation_step(
     labels, poison = _checked(labels, len(x), len(is_present))
 
     def total(layers: Any) -> Array:
-        return LOSSES[loss](forward(layers, x, activation_of(activation)), labels, is_present).sum()
+        return LOSSES[loss](forward(layers, x, activation), labels, is_present).sum()
 
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         return jax.tree.map(lambda old, slope: old - rate * poison * slope, layers, jax.grad(total)(layers))

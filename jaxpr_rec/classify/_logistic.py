@@ -196,7 +196,7 @@ def _by_descent(
     whitened, start = scale[:, None] * white.matrix, _start(problem, frame, settings)
     # The optimiser's weights u are u Bᵀ on (1, z). Raw rows give the textbook's sum, and whitened rows the mean.
     if standardize:
-        basis, start, count, rate = whitened, start @ bound @ whitened, 1.0, 1.0
+        basis, start, count, rate = whitened, start @ bound @ whitened, jnp.ones(()), jnp.ones(())
         to_white = jnp.eye(len(basis))
     else:
         basis, start = in_frame(frame, jnp.eye(len(bound))).T, in_units(frame, start)

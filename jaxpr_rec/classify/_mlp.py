@@ -63,7 +63,7 @@ def fit_mlp(
         x, y, weights, n_classes: As in `fit_fisher`.
         key: Draws the first weights, and shuffles the rows.
         hidden: The units in the hidden layer, or in each of several.
-        activation: Of the hidden units: "relu", "tanh", "logistic", or a function of your own.
+        activation: Of the hidden units: "relu", "tanh", "logistic", "identity", or a function of your own.
         loss: "cross_entropy" is -log P(y | x), and "squared_error" is ½|P - indicators|². P is the softmax of the
             outputs, or with two classes the logistic function of one output.
         C: The inverse of the penalty. With inf there is none.
@@ -87,13 +87,14 @@ def fit_mlp(
     Rumelhart, Hinton and Williams (1986), Learning representations by back-propagating errors.
     """
     one_of("loss", loss, LOSSES)
+    activation_of(activation)
     require_optimizer(optimizer, rate)
     if not isinstance(key, jax.Array | np.ndarray) or not key.size:
         raise ValueError(f"key must be like jax.random.key(0), not {key!r}.")
     if validation is not None and not (isinstance(validation, float | np.floating) and 0 < validation < 1):
         raise ValueError(f"validation must be a share between 0 and 1, and not traced, but is {validation!r}.")
     data, labels = labelled(x, y, weights, n_classes)
-    units = [whole_number("Each of hidden", size) for size in (hidden if np.iterable(hidden) else [hidden])]  # type: ignore[union-attr]
+    units = [whole_number("Each of hidden", size) for size in (hidden if np.iterable(hidden) else [hidden])]
     shapes = tuple(itertools.pairwise([data.x.shape[1], *units, n_outputs(len(labels))]))
     require_room("The network", 16 * sum(map(math.prod, shapes)), "Give it fewer hidden units.")
     settings = make_settings(
@@ -105,7 +106,7 @@ def fit_mlp(
     )
     plan = _Plan(
         shapes,
-        activation_of(activation),
+        activation,
         loss,
         optimizer or _ADAM,
         whole_number("batch_size", batch_size),
@@ -123,7 +124,7 @@ def fit_mlp(
 
 class _Plan(NamedTuple):
     shapes: tuple[tuple[int, int], ...]
-    activation: Callable[[Array], Array]
+    activation: str | Callable[[Array], Array]
     loss: str
     optimizer: Any
     batch_size: int
@@ -178,7 +179,7 @@ def _fit(data: Data, settings: Settings, key: Array, *, plan: _Plan, dtype: Any)
     if plan.standardize:
         frame = scatter_inside(dataclasses.replace(data, index=None, n_classes=1), "diagonal").frame
     is_present, rows = data.class_weights() > 0, (frame.of_data(data).astype(dtype), usable_labels(data))
-    status, held = Status.OK, None
+    status, held = jnp.int32(Status.OK), None
     if plan.validation is not None:
         is_held = _held_out(data, plan.validation, split_key)
         places = argsort(~is_held)[: math.ceil(plan.validation * len(is_held)) + data.n_classes]
@@ -217,7 +218,11 @@ def _fit(data: Data, settings: Settings, key: Array, *, plan: _Plan, dtype: Any)
     start = optax.tree.cast(_start(plan, settings, frame, first_key), dtype)
     optimizer, worst = as_optimizer(plan.optimizer, settings["rate"].astype(dtype)), jnp.array(jnp.inf, dtype)
     first = Progress(start, optimizer.init(start), _Watch(worst, jnp.int32(0), worst, held and start))
-    options = {"size": plan.batch_size, "epochs": plan.epochs, "record": record if plan.history else None}
+    options: dict[str, Any] = {
+        "size": plan.batch_size,
+        "epochs": plan.epochs,
+        "record": record if plan.history else None,
+    }
     run = descend_in_batches(criterion, first, optimizer, rows, weights, visits, review=review, **options)
     layers = run.state.parameters if held is None else run.state.notes.best
     model = Network(FitReport(run.status, run.steps), frame, layers, is_present, run.history, plan.activation)

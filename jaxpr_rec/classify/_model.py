@@ -17,14 +17,14 @@ from jaxpr_rec._core.data import Data, rows_check
 from jaxpr_rec._core.labels import Labels
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import is_concrete, pytree, static
-from jaxpr_rec._core.report import Report, Status
+from jaxpr_rec._core.report import Status
 
 
 @pytree
 class Classifier:
     """A fitted classifier. Each method takes x as (m, d), or (m,) for one feature, or with any leading axes."""
 
-    report: Report
+    report: Any  # a `Report`, of the method's own kind
     _temperature: Any = dataclasses.field(default=None, kw_only=True)  # None if the scores are log probabilities
     _labels: Labels = static(default=None, kw_only=True)  # None inside a core, so that new labels compile nothing
 

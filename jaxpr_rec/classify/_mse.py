@@ -177,8 +177,8 @@ def _row_targets(moments: Scatter, data: Data, margins: Precise) -> _Targets:
     scaled = dataclasses.replace(data, index=weights * t)  # so that it is cut into blocks with the rows
     cross = sum_over_blocks(lambda block: block.index @ with_ones(moments.frame.of_data(block)), scaled)
     means = jax.ops.segment_sum(weights * t, data.index, 2) / moments.weights.wide()
-    parts = means[:, None], cross[None] / total, weights @ t**2 / total
-    return _Targets(*map(Precise, parts), status_of([_margin_check(margins, data)]))
+    parts = Precise(means[:, None]), Precise(cross[None] / total), Precise(weights @ t**2 / total)
+    return _Targets(*parts, status_of([_margin_check(margins, data)]))
 
 
 def _signed(margins: Precise, data: Data) -> Array:

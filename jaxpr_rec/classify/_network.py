@@ -19,7 +19,7 @@ from jaxpr_rec.classify._model import Classifier
 Layers = Sequence[tuple[Array, Array]]  # of each, the weights as (inputs, outputs) and the biases
 
 LOSSES = {"cross_entropy": cross_entropy, "squared_error": squared_error}
-_ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "logistic": jax.nn.sigmoid}
+_ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "logistic": jax.nn.sigmoid, "identity": lambda z: z}
 
 
 @pytree
@@ -37,7 +37,7 @@ class Network(Classifier):
     _layers: Layers  # on z
     _is_present: Array  # (c,)
     history: NetworkHistory | None
-    _activation: Callable[[Array], Array] = static()
+    _activation: str | Callable[[Array], Array] = static()
 
     @property
     def n_features(self) -> int:
@@ -68,15 +68,15 @@ def activation_of(activation: Any) -> Callable[[Array], Array]:
     return _ACTIVATIONS[activation]
 
 
-def forward(layers: Layers, z: Array, activation: Callable[[Array], Array]) -> Array:
+def forward(layers: Layers, z: Array, activation: Any) -> Array:
     """The scores as `cross_entropy` takes them, with a row for each output."""
     weights, biases = layers[-1]
     return (_hidden(layers, z, activation) @ weights + biases).T
 
 
-def _hidden(layers: Layers, z: Array, activation: Callable[[Array], Array]) -> Array:
+def _hidden(layers: Layers, z: Array, activation: Any) -> Array:
     for weights, biases in layers[:-1]:
-        z = activation(z @ weights + biases)
+        z = activation_of(activation)(z @ weights + biases)
     return z
 
 

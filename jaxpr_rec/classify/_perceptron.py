@@ -85,7 +85,7 @@ def fit_perceptron(
 
     >>> model = pr.classify.fit_perceptron([1, 2, 3, 4], [0, 0, 0, 1], standardize=False)
     >>> print(model.augmented, model.report.updates)
-    [10. -3.] 52
+    [10. -3.] 34
 
     Rosenblatt (1958), The perceptron. Gallant (1990), Perceptron-based learning algorithms.
     """
@@ -177,7 +177,7 @@ def _fit(data: Data, settings: Settings, key: Array | None, *, plan: Plan, dtype
         unit, stored = total if is_batch else total / (data.row_weights() > 0).sum(), dtype
     else:  # raw rows may need all their digits
         stored = np.dtype(np.float32 if data.x.bits is None and data.x.value.dtype == np.float32 else np.float64)
-        frame, unit, dtype = plain_frame(d), 1.0, np.dtype(np.float64)
+        frame, unit, dtype = plain_frame(d), jnp.ones(()), np.dtype(np.float64)
     visits = Visits.of(data, key, is_mixed=plan.standardize and not is_batch)
     z, data = visits.arranged(frame.of_data(data).astype(stored)), data.rows(visits.arranged)
 

@@ -27,7 +27,7 @@ from jaxpr_rec.classify._linear import machine
 from jaxpr_rec.classify._model import temperature_of
 from jaxpr_rec.classify._svm_model import SVM, Expansion, LinearSVM, SVMReport
 
-_OPTIONS = {"linear": (), "rbf": ("gamma",), "poly": ("gamma", "degree", "coef0"), "sigmoid": ("gamma", "coef0")}
+KERNEL_OPTIONS = {"linear": (), "rbf": ("gamma",), "poly": ("gamma", "degree", "coef0"), "sigmoid": ("gamma", "coef0")}
 
 
 def fit_svm(
@@ -71,11 +71,11 @@ def fit_svm(
     data, labels = labelled(x, y, weights, n_classes)
     (n, d), c, is_rule = data.x.shape, len(labels), isinstance(gamma, str)
     if not callable(kernel):
-        one_of("kernel, if it is not a function,", kernel, _OPTIONS)
+        one_of("kernel, if it is not a function,", kernel, KERNEL_OPTIONS)
     if is_rule:
         one_of("gamma, if it is not a number,", gamma, ("scale", "auto"))
     gamma = {"scale": None, "auto": 1 / d}[gamma] if is_rule else gamma
-    options = ("parameters",) if callable(kernel) else _OPTIONS[kernel]
+    options = ("parameters",) if callable(kernel) else KERNEL_OPTIONS[kernel]
     for name, value in {"gamma": gamma, "degree": degree, "coef0": coef0, "parameters": parameters}.items():
         if value is not None and name not in options:
             raise ValueError(f"kernel={kernel!r} would ignore {name}. Leave it out.")
@@ -102,10 +102,10 @@ def fit_svm(
 
 def _takes_matrices(kernel: Callable[..., Array], d: int, parameters: Any) -> bool:
     more, faults = [] if parameters is None else [np.shape(parameters)], []
-    for shapes, wanted in [([(d + 1, d), (d + 2, d)], (d + 1, d + 2)), ([(d,), (d,)], ())]:
+    for *shapes, wanted in [((d + 1, d), (d + 2, d), (d + 1, d + 2)), ((d,), (d,), ())]:
         try:
             # A new function each time, because a cached trace would hide what the kernel has captured since.
-            traced = jax.make_jaxpr(lambda *given: kernel(*given))(*map(np.zeros, shapes + more))
+            traced = jax.make_jaxpr(lambda *given: kernel(*given))(*map(np.zeros, [*shapes, *more]))
         except (TypeError, ValueError, IndexError) as error:
             faults.append(f"on shapes {shapes} it raised {error!r}")
             continue
@@ -136,7 +136,9 @@ def _frame(data: Data, settings: Settings, form: Any) -> Frame:
     variance = (weights @ (offsets - shift) ** 2).mean() + means.var()
     gamma = settings.get("gamma", 1 / jnp.where(variance == 0, 1, d * variance))
     origin = lax.stop_gradient(anchor + shift) if form in ("linear", "rbf") else jnp.zeros(d)
-    return Frame(Precise(origin), Precise(jnp.full(d, jnp.sqrt(gamma) if "gamma" in _OPTIONS.get(form, ()) else 1.0)))
+    return Frame(
+        Precise(origin), Precise(jnp.full(d, jnp.sqrt(gamma) if "gamma" in KERNEL_OPTIONS.get(form, ()) else 1.0))
+    )
 
 
 def _solved(dual: Dual, gram: Gram, weights: Array, tolerance: Array, plan: _Plan) -> Solution:
@@ -162,15 +164,15 @@ def _with_slopes(dual: Dual, gram: Gram, beta: Array, normal: Array | None) -> S
     return Solution(beta, residuals, jnp.int32(0), jnp.int32(0), normal)
 
 
-def _assembled(data: Data, settings: Settings, subsets: Array | None, plan: _Plan, known: Expansion | None) -> SVM:
-    """Solve each contest, or take its optimum from a `known` fit, and put them together."""
+def _assembled(data: Data, settings: Settings, subsets: Array | None, fit: SVM | None = None, *, plan: _Plan) -> SVM:
+    """Solve each contest, or take its optimum from a finished `fit`, and put them together."""
     (n, _), c, frame = data.x.shape, data.n_classes, _frame(data, settings, plan.form)
     numbers = settings.get("parameters", settings["coef0"])
     kernel = Kernel(None if numbers is None else Precise(numbers), *plan[:3])
     x, row_weights, is_present = frame.of_data(data), data.row_weights(), data.class_weights() > 0
-    is_hard = jnp.isinf(settings["C"])
+    is_hard, known = jnp.isinf(settings["C"]), None if fit is None else fit._expansion
 
-    def hold(table: Array, given: tuple[Array, Any, Any]) -> tuple[Array, Any]:
+    def hold(table: Array, given: Any) -> tuple[Array, Any]:
         pair, subset, normal = given
         rows = slice(None) if subset is None else subset
         is_second = data.index[rows] == pair[1]
@@ -191,8 +193,8 @@ def _assembled(data: Data, settings: Settings, subsets: Array | None, plan: _Pla
         summary = dual.bias(beta, residuals), normal, square, dual.y @ beta, dual.gap(beta, residuals), steps, status
         return beta[None] if c == 2 else table.at[places].add(beta), (*summary, dual.y - residuals if c == 2 else None)
 
-    normals = None if known is None or known.normals is None else known.normals.wide()
-    table, found = lax.scan(hold, jnp.zeros((c - 1, n)), (class_pairs(c), subsets, normals))
+    known_normals = None if known is None or known.normals is None else known.normals.wide()
+    table, found = lax.scan(hold, jnp.zeros((c - 1, n)), (class_pairs(c), subsets, known_normals))
     bias, normals, squares, totals, gaps, steps, statuses, values = found
     normals = None if normals is None else Precise(normals)
     tolerance = settings["tolerance"]
@@ -211,8 +213,5 @@ def _assembled(data: Data, settings: Settings, subsets: Array | None, plan: _Pla
     return LinearSVM(**fields, _frame=frame, _weights=machine(-jnp.r_[bias, normals.wide()[0]], is_present))
 
 
-_fit = wide(
-    lambda *given, plan: _assembled(*given, plan, None),
-    surrogate=lambda *given, plan: _assembled(*given[:-1], plan, given[-1]._expansion),
-    lanes=1,  # side by side, every lane would take both sides of each branch, and as many steps as the slowest
-)
+# Side by side, every lane would take both sides of each branch, and as many steps as the slowest.
+_fit = wide(_assembled, surrogate=_assembled, lanes=1)

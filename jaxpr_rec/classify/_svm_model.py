@@ -32,7 +32,7 @@ class Expansion(NamedTuple):
     kernel: Kernel
     frame: Frame
     beta: Precise  # (c - 1, n): each row's against each other class in turn, positive if that class comes before it
-    index: Array  # (n,): the class of each row
+    classes: Array  # (n,): the class of each row
     bias: Precise  # (pairs,)
     normals: Precise | None  # (pairs, d): Σ β x_i, for the linear kernel
     is_present: Array  # (c,)
@@ -54,7 +54,7 @@ class Expansion(NamedTuple):
         if c == 2:
             return sums(is_support).T + self.bias.wide()
         # Each kernel value is computed once, and serves all the contests of its sample's class.
-        of_class = lax.map(lambda k: sums(self.index == k), jnp.arange(c))
+        of_class = lax.map(lambda k: sums(self.classes == k), jnp.arange(c))
         first, second = class_pairs(c).T
         return (of_class[first, second - 1] + of_class[second, first]).T + self.bias.wide()
 

@@ -52,7 +52,7 @@ class Basis(NamedTuple):
         pair = lax.scan(step, (zero, zero), (coefficients, steps[:-1], steps[1:, 2]), reverse=True, unroll=16)[0]
         return pair[0] * jnp.exp(log_first)
 
-    def _steps(self, terms: int) -> Table:
+    def _steps(self, terms: int) -> Any:
         return np.stack(np.broadcast_arrays(*self.recurrence(np.arange(terms, dtype=float))), axis=1)
 
     def rule(self, count: int, terms: int) -> tuple[Table, Table]:

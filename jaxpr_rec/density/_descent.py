@@ -71,7 +71,7 @@ class _Task(NamedTuple):
 
     def log_densities(self, parameters: Array, widening: float, skip: Array | None) -> Array:
         d = self.points.shape[1]
-        points, bandwidth, log_volume = self.points, jnp.exp(parameters), 0.0
+        points, bandwidth, log_volume = self.points, jnp.exp(parameters), jnp.zeros(())
         if self.options.is_matrix:
             points, bandwidth, log_volume = points @ self.unmixing(parameters).T, jnp.ones(()), parameters[:d].sum()
         weights = Precise(self.shares)
@@ -80,7 +80,7 @@ class _Task(NamedTuple):
         request = dataclasses.replace(self.request, mixture=mixture)
         return log_density(request, Queries(Precise(points), skip, self.shares > 0)).value.wide()[:, 0] - log_volume
 
-    def loss(self, parameters: Array, is_scored: Array | None = None, is_first: Any = False) -> tuple[Array, Array]:
+    def loss(self, parameters: Array, is_scored: Array, is_first: Any = False) -> tuple[Array, Array]:
         """The criterion, as a log so that it has no units. At the start it also finds the rows that are outliers."""
         n, d = self.points.shape
         logs = self.log_densities(parameters, 1.0, jnp.arange(n, dtype=jnp.int32))
@@ -181,8 +181,8 @@ def _solve(request: Request, *, options: Options) -> Solution:
     search = run.state
     parameters = jnp.where(run.status == Status.OK, search.trial, search.best)
     root = _root(task(False), unit, parameters) * jnp.where(run.status == Status.DIVERGED, jnp.nan, 1)
-    kept = *map(Precise, (axes.origin, unit, parameters)), search.is_free, search.is_scored, run.steps > 1
-    return Solution(Precise(root), Report(run.status), *kept)
+    numbers = Precise(axes.origin), Precise(unit), Precise(parameters)
+    return Solution(Precise(root), Report(run.status), *numbers, search.is_free, search.is_scored, run.steps > 1)
 
 
 def _root(task: _Task, unit: Array, parameters: Array) -> Array:

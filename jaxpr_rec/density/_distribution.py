@@ -13,6 +13,7 @@ from jaxpr_rec._core.checks import Check, as_queries, require
 from jaxpr_rec._core.precise import Precise, as_precise, with_slope_of
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.settings import FRACTION
+from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._core.wide import wide
 from jaxpr_rec._solve.driver import iterate, verdict
 from jaxpr_rec.density import _kernels, _tails
@@ -23,7 +24,7 @@ from jaxpr_rec.density._folding import FAR, Folded, Frame
 def cdf(folded: Folded, q: Any) -> Array:
     _require_product(folded, "cdf")
     points, shape = _corners(folded, q, "q")
-    return _cdf(folded, points, shape=shape) if len(points) else jnp.zeros(shape)
+    return in_few_sizes(_cdf, folded, points, shape=shape) if len(points) else jnp.zeros(shape)
 
 
 def probability(folded: Folded, low: Any, high: Any) -> Array:
@@ -40,7 +41,7 @@ def probability(folded: Folded, low: Any, high: Any) -> Array:
     is_circle = np.isin(np.arange(low.shape[1]), folded.domain.circles)
     complaint = "low must not be above high, but in box {row} it is. Swap them."
     require([Check(Status.BAD_QUERIES, complaint, lambda a, b: (a <= b) | is_circle, (low, high))])
-    return _probability(folded, low, high, shape=shape) if len(low) else jnp.zeros(shape)
+    return in_few_sizes(_probability, folded, low, high, shape=shape) if len(low) else jnp.zeros(shape)
 
 
 def quantile(folded: Folded, p: Any) -> Any:
@@ -103,23 +104,23 @@ def _shares(frame: Frame) -> Array:
     return frame.weights.linear / frame.kept().linear.sum()
 
 
-def _within(frame: Frame, starts: list[Any], ends: list[Array], is_good: Array, shape: tuple[int, ...]) -> Array:
-    mass = _kernels.masses(frame.kernels, _shares(frame), starts, ends)
-    return (with_slope_of(jnp.clip(mass, 0, 1), mass) * jnp.where(is_good, 1, np.nan)).reshape(shape)
+def _within(frame: Frame, starts: list[Any], ends: list[Array], is_good: Array) -> Array:
+    mass = _kernels.masses(frame.kernels, _shares(frame), starts, ends, is_good)
+    return with_slope_of(jnp.clip(mass, 0, 1), mass) * jnp.where(is_good, 1, np.nan)
 
 
 @wide
-def _cdf(folded: Folded, q: Precise, *, shape: tuple[int, ...]) -> Array:
+def _cdf(folded: Folded, q: Precise) -> Array:
     frame, given = Frame(folded), q.wide().T
     ends = list(frame.locate(q))
     for k in frame.domain.circles:
         ends[k] = jnp.where(given[k] < 0, 0, jnp.where(given[k] > frame.high[k], frame.high[k], given[k]))
     starts = [None if (start := frame.start(k)) is None else jnp.full(len(q), start) for k in range(len(ends))]
-    return _within(frame, starts, ends, ~jnp.isnan(given).any(axis=0), shape)
+    return _within(frame, starts, ends, ~jnp.isnan(given).any(axis=0))
 
 
 @wide
-def _probability(folded: Folded, low: Precise, high: Precise, *, shape: tuple[int, ...]) -> Array:
+def _probability(folded: Folded, low: Precise, high: Precise) -> Array:
     frame = Frame(folded)
     starts, ends = list(frame.locate(low)), list(frame.locate(high))
     first, last = jnp.clip(low.wide().T, -FAR, FAR), jnp.clip(high.wide().T, -FAR, FAR)
@@ -128,7 +129,7 @@ def _probability(folded: Folded, low: Precise, high: Precise, *, shape: tuple[in
         starts[k] = wrapped([first[k]], period)
         ends[k] = starts[k] + jnp.where(length >= period, period, jnp.where(length < 0, length % period, length))
     is_good = (first <= last) | (frame.is_circle[:, None] & (first > last))
-    return _within(frame, starts, ends, is_good.all(axis=0), shape)
+    return _within(frame, starts, ends, is_good.all(axis=0))
 
 
 @wide
@@ -152,6 +153,7 @@ def _quantile(folded: Folded, p: Precise) -> Precise:
     target, given = jnp.where(is_inner, chance, 0.5), (frame.kernels, _shares(frame), frame.start(0))
     ends = support(_tails.reach(frame.window, 1e-300))
     inner = solve(below, given, target, jnp.zeros_like(target), ends, frame.bandwidth[0])
-    outer = jnp.where(chance == 0, *support(min(frame.window.radius, FAR**1.5)))
+    lowest, highest = support(min(frame.window.radius, FAR**1.5))
+    outer = jnp.where(chance == 0, lowest, highest)
     local = jnp.where(is_inner, inner, jnp.where(jnp.abs(outer) < FAR, outer, lax.stop_gradient(outer) * np.inf))
     return Precise((frame.placed(local[None])[0] + 0 * chance).reshape(p.shape))

@@ -54,15 +54,15 @@ def _nodes(folded: Folded, *, count: int) -> Precise:
 
 # The draws stay put under differentiation, and stand for p by the ratio exp(log p - its fixed value).
 @wide
-def _entropy(logs: Precise) -> Array:
-    logs, fixed = logs.wide(), lax.stop_gradient(logs.wide())
+def _entropy(values: Precise) -> Array:
+    logs, fixed = values.wide(), lax.stop_gradient(values.wide())
     level = fixed.mean() + 1  # ∫ p has no slope, so any constant may be taken out, and this one leaves least noise
     return -(jnp.exp(logs - fixed) * (logs - level)).mean() - level
 
 
 @wide
-def _log_square(logs: Precise) -> Precise:
-    logs = logs.wide()
+def _log_square(values: Precise) -> Precise:
+    logs = values.wide()
     return Precise(jax.nn.logsumexp(2 * logs - lax.stop_gradient(logs), axis=0) - math.log(len(logs)))
 
 

@@ -282,7 +282,7 @@ def _levels(grid: Grid, mass: Array) -> tuple[Array, Array]:
         if grid._closed:
             falling, shares = lax.sort((-pdf.astype(jnp.float64), cell_shares()), num_keys=1, is_stable=False)
         else:
-            falling, shares = lax.sort(-pdf.astype(jnp.float64), is_stable=False), 1
+            falling, shares = lax.sort(-pdf.astype(jnp.float64), is_stable=False), jnp.ones(())
         descending, masses = -falling, -falling * shares
         enclosed = jnp.cumsum(masses)
         held = enclosed[-1] * cell

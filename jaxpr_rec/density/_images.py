@@ -131,7 +131,7 @@ def _margin(frame: Frame, dtype: Any) -> Array:
 def _survey(folded: Folded) -> tuple[Array, Array]:
     frame = Frame(folded)
     margin = _margin(frame, np.float64)
-    is_signed = reduce(jnp.logical_or, ((gain < 0).any() for gain in folded.gains), False)
+    is_signed = jnp.array([(gain < 0).any() for gain in folded.gains], bool).any()
     return count_images(frame, -margin, frame.high + margin), is_signed
 
 

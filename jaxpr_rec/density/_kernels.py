@@ -27,7 +27,7 @@ class Kernels:
     centre: Array
     inverse: Array  # 1/h
     mirrors: tuple[tuple[Array, Array], ...]  # x' and r for each bound
-    period: Array | None  # with which there is an image at each turn, and r = 1
+    period: Any  # None, or an array with which there is an image at each turn, and r = 1
     window: Window = static()
 
     def height(self, q: Array) -> tuple[Any, Any]:
@@ -37,11 +37,11 @@ class Kernels:
             u, turn = self._nearest(q)
             top = self._top([u, u - turn, u + turn])
             return _over_turns(partial(_height, window), self._turns(), turn, (u,), (top,)), top
-        us = [(q - centre) * self.inverse for centre in (self.centre, *(place for place, _ in self.mirrors))]
+        us = [(q - centre) * self.inverse for centre in self._centres]
         if len(us) == 1 and window.is_log and window.decreasing:
             return 1.0, window.along_axis(us[0])
-        top, gains = self._top(us), (1.0, *(gain for _, gain in self.mirrors))
-        return sum(gain * _height(window, u, top) for u, gain in zip(us, gains)), top
+        top = self._top(us)
+        return self._with_gains([_height(window, u, top) for u in us]), top
 
     def mass(self, start: Array | None, end: Array) -> Array:
         """The integral of κ over that of φ. On a circle the range is at most one turn."""
@@ -50,15 +50,21 @@ class Kernels:
             assert start is not None
             u, turn = self._nearest(start)
             return _over_turns(between, self._turns() + 1, turn, (u, u + (end - start) * self.inverse), ())
-        return sum(
-            gain * between(None if start is None else (start - centre) * self.inverse, (end - centre) * self.inverse)
-            for centre, gain in ((self.centre, 1.0), *self.mirrors)
-        )  # type: ignore[return-value]
+        starts = [None if start is None else (start - centre) * self.inverse for centre in self._centres]
+        return self._with_gains([between(u, (end - centre) * self.inverse) for u, centre in zip(starts, self._centres)])
 
     @property
     def log_scale(self) -> Array:
         """What makes a density of φ((q - x)/h)."""
         return jnp.log(self.inverse) - self.window.log_mass(1)
+
+    @property
+    def _centres(self) -> list[Array]:
+        return [self.centre, *(place for place, _ in self.mirrors)]
+
+    def _with_gains(self, terms: list[Array]) -> Array:
+        """The sum of a term for each of `_centres`."""
+        return sum((gain * term for term, (_, gain) in zip(terms[1:], self.mirrors)), terms[0])
 
     def _nearest(self, q: Array) -> tuple[Array, Array]:
         """The distance to the nearest image, and the period, both in bandwidths."""
@@ -105,13 +111,15 @@ def log_sums(kernels: list[Kernels], weights: Weights, points: Array, skip: Arra
     return jnp.where(is_empty, -jnp.inf, shift + jnp.log(jnp.where(is_empty, 1, sums)))
 
 
-def masses(kernels: list[Kernels], shares: Array, starts: list[Array | None], ends: list[Array]) -> Array:
+def masses(
+    kernels: list[Kernels], shares: Array, starts: list[Array | None], ends: list[Array], wanted: Any = True
+) -> Array:
     """Σ_j shares_j Π_k ∫ κ_jk over m boxes, which are given axis by axis."""
 
     def term(rows: Any, columns: Any) -> Array:
         return reduce(jnp.multiply, (axis.mass(*box) for axis, *box in zip(columns[0], *rows)), columns[1])
 
-    return over_samples(term, (starts, ends), kernels, shares, jnp.ones(len(ends[0]), bool))
+    return over_samples(term, (starts, ends), kernels, shares, jnp.broadcast_to(wanted, len(ends[0])))
 
 
 def over_samples(

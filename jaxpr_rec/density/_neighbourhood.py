@@ -79,7 +79,7 @@ def _tails(columns: Column, width: Array) -> Array:
     """The squared lengths that the last few gaps at each end take up, added up for each axis."""
     gaps = columns.gaps / width[:, None]
     rank, gaps = (gaps > 0).cumsum(axis=1), jnp.where(gaps < _FAR, gaps, 0)
-    return sum(gaps.sum(axis=1, where=end) ** 2 for end in (rank <= 4, rank >= columns.distinct[:, None] - 4))
+    return gaps.sum(axis=1, where=rank <= 4) ** 2 + gaps.sum(axis=1, where=rank >= columns.distinct[:, None] - 4) ** 2
 
 
 def _exp(exponents: Array) -> Array:

@@ -14,6 +14,7 @@ from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, as_precise, on_device
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree, static
 from jaxpr_rec._core.report import Report, Status
+from jaxpr_rec._core.sizes import exp
 from jaxpr_rec._core.wide import first_fault, spoiled, wide
 from jaxpr_rec._core.windows import Window
 from jaxpr_rec._pairs.evaluate import Summer, evaluate, leave_one_out
@@ -82,7 +83,7 @@ class Parzen(Density):
     def pdf(self, q: Any, method: str = "auto", *, tolerance: Any = None, return_routes: bool = False) -> Any:
         """The exponential of `logpdf`, which is the one to use where densities are outside float32's range."""
         found = self.logpdf(q, method, tolerance=tolerance, return_routes=return_routes)
-        return (jnp.exp(found[0]), found[1]) if return_routes else jnp.exp(found)
+        return (exp(found[0]), found[1]) if return_routes else exp(found)
 
     def loo_logpdf(self, method: str = "auto", *, tolerance: Any = None, return_routes: bool = False) -> Any:
         """The log density at each sample from all the other rows, normalised by their weight. See `logpdf`.

@@ -204,7 +204,7 @@ def _absorb(
     clock, kept, shares = clock.advanced(weights, settings)
     means = kept * means + sum_over_blocks(sums, dataclasses.replace(data, weights=Precise(shares)), _block(plan))
     size = clock.weight.wide() if plan.counts else 1 / clock.concentration.wide()
-    terms = _best_terms(*means, size) if plan.chooses else jnp.array(plan.sizes)
+    terms = _best_terms(means[0], means[1], size) if plan.chooses else jnp.array(plan.sizes)
     is_used = functools.reduce(jnp.logical_and, (i < count for i, count in zip(jnp.indices(plan.sizes), terms)))
     coefficients = means[0] * is_used
     mass = _positive_mass(coefficients, plan)

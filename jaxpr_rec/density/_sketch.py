@@ -16,7 +16,7 @@ SKETCH_ROWS = 4096
 class Sketch(NamedTuple):
     """Row i goes to slot i mod the number of slots. One row stands for each slot, drawn by weight, and takes it all."""
 
-    rows: Precise
+    rows: Any  # `Precise`, or NumPy float64 between chunks
     shares: Array  # of the total weight
     keys: Any = None  # the least wins a slot, so that the sketches of chunks can be merged
 
@@ -40,7 +40,7 @@ def merged(a: Sketch, b: Sketch, share: float) -> Sketch:
     with np.errstate(divide="ignore", over="ignore"):
         keys = a.keys / (1 - share), b.keys / share
     rows = np.where((keys[1] < keys[0])[:, None], b.rows, a.rows)
-    return Sketch(rows, (1 - share) * a.shares + share * b.shares, np.minimum(*keys))  # type: ignore[arg-type]
+    return Sketch(rows, (1 - share) * a.shares + share * b.shares, np.minimum(*keys))
 
 
 def _uniform(number: Array) -> Array:

@@ -55,7 +55,7 @@ def _as_axes(folded: Folded, axes: Any, name: str) -> tuple[int, ...]:
     is_valid = found.dtype.kind in "iu" and found.ndim == 1 and ((found >= -d) & (found < d)).all()
     if not is_valid or not 0 < len(found) == len(set(found % d)):
         raise ValueError(f"axes must be one or more different axes from 0 to {d - 1}, not traced, but is {axes!r}.")
-    return tuple((found % d).tolist())
+    return tuple(map(int, found % d))
 
 
 def _only(folded: Folded, axes: tuple[int, ...], **changes: Any) -> Folded:

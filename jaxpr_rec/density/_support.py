@@ -50,9 +50,9 @@ class Fault(NamedTuple):
 
 
 _COMPLAINTS: dict[int, str] = {
-    Status.NO_SPREAD: "x has no spread in column {}, so it cannot set a scale. Give scale or bounds, or drop the column.",
+    Status.NO_SPREAD: "x has no spread in column {} to set a scale by. Give scale or bounds, or drop the column.",
     Status.OUT_OF_BOUNDS: "x lies outside the support of the basis in row {}. Fit with wider bounds, or drop that row.",
-    Status.BAD_LIMITS: "bounds closes an end of axis {} that its basis leaves open. Give None there, or change the basis.",
+    Status.BAD_LIMITS: "bounds closes an end of axis {} that its basis leaves open. Give None there, or another basis.",
     Status.BAD_SETTING: "The basis vanishes at every sample. Give one that covers them, or its location and scale.",
 }
 

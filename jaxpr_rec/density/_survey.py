@@ -108,7 +108,7 @@ def _select(found: Survey, bins: Callable[[Column], Array], rule: str, counts: b
     if rule == "auto" and d > 1:
         return by_likelihood(found.few, axes, least, size, counts, 2048 if is_large else 512)[0]
 
-    deviation = None if found.reference is None else found.reference * size ** (1 / (d + 4))
+    deviation: Any = None if found.reference is None else found.reference * size ** (1 / (d + 4))
     # From the rate and the normal reference of one axis to those of d.
     widening = size ** (1 / 5 - 1 / (d + 4)) * silverman_factor(d) / silverman_factor(1)
     if rule in BY_QUARTILES:

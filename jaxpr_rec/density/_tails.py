@@ -65,7 +65,7 @@ def _below(window: Window, u: Array) -> Array:
     elif window is COSINE:
         tail = jnp.sin(math.pi / 4 * inside) ** 2
     else:  # in powers of the distance from the edge, so that a small tail keeps its digits
-        from_edge = Polynomial(window.polynomial)(Polynomial([window.radius, -1])).integ()
+        from_edge: Any = Polynomial(np.array(window.polynomial))(Polynomial([window.radius, -1])).integ()
         tail = horner(from_edge.coef / (2 * from_edge(window.radius)), inside)
     return jnp.where(u < 0, tail, 1 - tail)
 

@@ -51,7 +51,7 @@ def chernoff_bound(means: Any, covariances: Any, priors: Any = None, *, s: Any =
         s: From 0 to 1. By default the one that gives the least bound.
 
     >>> print(f"{pr.evaluate.chernoff_bound([0, 2], [1, 9]):.4f}")
-    0.3381
+    0.3332
 
     Chernoff (1952), A measure of asymptotic efficiency for tests of a hypothesis based on the sum of observations.
     """

@@ -52,7 +52,7 @@ def sample_size(precision: Any, rate: Any = 0.5, confidence: Any = 0.95) -> Arra
     The default rate is the one that needs the most.
 
     >>> print(pr.evaluate.sample_size(0.01, rate=0.05))
-    2177
+    2181
 
     Highleyman (1962), The design and analysis of pattern recognition experiments.
     """

@@ -63,7 +63,8 @@ def cross_validate(
         confidence: The probability that the interval covers the true rate.
 
     >>> import jax
-    >>> found = pr.evaluate.cross_validate(pr.classify.fit_mse, range(8), list("aaaabbbb"), folds=4, key=jax.random.key(0))
+    >>> x, y = range(8), list("aaaabbbb")
+    >>> found = pr.evaluate.cross_validate(pr.classify.fit_mse, x, y, folds=4, key=jax.random.key(0))
     >>> print(found.rates.shape)
     (4,)
 

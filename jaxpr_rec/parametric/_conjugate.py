@@ -30,7 +30,7 @@ class Conjugate(Density):
     _prior: Settings
 
     @property
-    def report(self) -> FitReport:  # type: ignore[override]
+    def report(self) -> FitReport:
         return self.predictive.report
 
     @property

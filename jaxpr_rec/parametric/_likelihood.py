@@ -147,7 +147,7 @@ def _scaled(curvature: Array) -> tuple[Array, Array]:
     return units, curvature * units * units[:, None]
 
 
-def _line_search(objective: _Objective, vector: Array, way: Array, value: Array) -> Array:
+def _line_search(objective: Callable[[Array], Array], vector: Array, way: Array, value: Array) -> Array:
     """The length of a step: doubled from 1 while that gains, or halved until it does."""
 
     def attempt(state: tuple[Array, ...], count: Array) -> tuple[tuple[Array, ...], Array]:
@@ -167,15 +167,20 @@ def _line_search(objective: _Objective, vector: Array, way: Array, value: Array)
 def _search(
     data: Data, start: Settings, settings: Settings, args: Any, family: Family, optimizer: Any, limit: int
 ) -> Any:
-    objective, vector, tolerance, used = _Objective(family, data, args), flat(start), settings["tolerance"], 0
-    first = objective(vector)
+    objective, vector = _Objective(family, data, args), flat(start)
+    tolerance, used = settings["tolerance"], jnp.int32(0)
+    # A family that is undefined where a parameter is 0 may still give numbers beyond, but they are no densities.
+    probes = lax.map(objective, vector * (1 - jnp.eye(len(vector) + 1, len(vector))))
+    first, sides = probes[-1], jnp.where(jnp.isfinite(probes[:-1]), 0, jnp.sign(vector))
+
+    def guarded(vector: Array) -> Array:
+        return jnp.where((sides * vector < 0).any(), np.inf, objective(vector))
+
     if optimizer is not None:
         units = _scaled(objective.expanded(vector)[2])[0]
         optimizer = as_optimizer(optimizer, settings.get("rate", 0.1))
         # Newton's method needs a few of the steps, to finish and to see that this is a maximum.
-        run = minimize(
-            objective, vector, optimizer, limit - limit // 10, tolerance, rescale=lambda slope: slope * units
-        )
+        run = minimize(guarded, vector, optimizer, limit - limit // 10, tolerance, rescale=lambda slope: slope * units)
         vector, used = run.state.parameters, run.steps
 
     def step(point: _Point, count: Array) -> tuple[_Point, Array]:
@@ -187,7 +192,7 @@ def _search(
         is_near = abs(sizes) @ (possible @ axes) ** 2 <= tolerance**2
         # On the way to a maximum at infinity the slope vanishes too, but the curvature never settles.
         is_done = is_near & (abs((curvature - point.curvature).diagonal() * units**2) < 0.1).all()
-        length = lax.cond(is_done, lambda: 0.0, lambda: _line_search(objective, point.vector, way, value))
+        length = lax.cond(is_done, lambda: 0.0, lambda: _line_search(guarded, point.vector, way, value))
         outcomes = [
             (~jnp.isfinite(value), Status.DIVERGED),
             (is_done & (sizes[0] > _FLAT), Status.OK),

@@ -216,7 +216,7 @@ def _of_sums(sums: Sums, anchors: Anchors, before: Sequence[Moments], counts: bo
     covariance = sums.second * per_weight - _square(shift, sums.second)
     weight, concentration = sums.weights[0] * anchors.weights.wide()[0], sums.squared_weights[0] * per_weight**2
     found = _made(anchor, shift, (covariance + covariance.T) / 2, weight, concentration, counts)
-    return _merged(*before, found) if before else found
+    return _merged(before[0], found) if before else found
 
 
 def _of_counts(sums: Sums, anchors: Anchors, _: Any, *before: Moments) -> Moments:
@@ -233,8 +233,8 @@ def _square(vector: Array, like: Array) -> Array:
 
 def _made(origin: Array, shift: Array, covariance: Array, weight: Array, concentration: Array, counts: bool) -> Moments:
     size = jnp.maximum(weight * counts, reciprocal(concentration) * (1 - 1e-12 * counts))  # so that N stays whole
-    parts = *two_sum(origin, shift), covariance, weight, concentration, size
-    return Moments(Report(jnp.int32(Status.OK)), *map(Precise, parts), counts)  # type: ignore[call-arg]
+    parts: Any = map(Precise, (*two_sum(origin, shift), covariance, weight, concentration, size))
+    return Moments(Report(jnp.int32(Status.OK)), *parts, counts)  # type: ignore[call-arg]
 
 
 def _merged(one: Moments, other: Moments) -> Moments:

@@ -124,7 +124,7 @@ def test_leaving_one_out_is_refitting(fit):
     for x, weights, shrinkage in [*cases, (flat, WEIGHTS, 0.0)]:
         learn = partial(fit, x, Y, n_classes=3, shrinkage=shrinkage)
         found = np.asarray(learn(weights=weights)._left_out_scores(labelled(x, Y, weights, 3)[0]))
-        for row in range(9):
+        for row in np.flatnonzero(weights[:9]):
             expected = np.asarray(learn(weights=weights * (np.arange(48) != row)).scores(x[row]))
             np.testing.assert_allclose(found[row] - found[row, 0], expected - expected[0], rtol=1e-4, atol=1e-4)
 

@@ -17,6 +17,8 @@ fit_svm = pr.classify.fit_svm
 
 
 class TestKernelContracts(Contracts):
+    step = 0.01  # a longer one changes which vectors are free
+
     @staticmethod
     def fit(x, y, *, setting, **arguments):
         return fit_svm(x, y, C=setting, tolerance=1e-7, **arguments)
@@ -53,7 +55,8 @@ def duality_gap(model, x, y, weights, C, kernel):
 
 
 def test_iris_agrees_with_libsvm():
-    x, y = load_iris(return_X_y=True)
+    # Without the one repeated row, whose twin could take any part of its multiplier.
+    x, y = (np.delete(array, 142, axis=0) for array in load_iris(return_X_y=True))
     model, peer = fit_svm(x, y, C=3, tolerance=1e-7), SVC(C=3, tol=1e-8).fit(x, y)
     np.testing.assert_allclose(model.scores(x), peer.decision_function(x), atol=1e-5)
     np.testing.assert_allclose(model.decisions(x), -libsvm(x, y, C=3).decision_function(x), atol=1e-5)

@@ -33,10 +33,16 @@ def test_memory_mapped_array_with_a_rule(tmp_path, mode):
     mapped = np.load(tmp_path / "x.npy", mmap_mode=mode)
     if mode == "c":  # the changes exist in memory alone, and must outlive a pass
         mapped[:] = X
-    kde = pr.density.stream_parzen(mapped, weights=W, chunk_rows=250)
+    kde = pr.density.stream_parzen(mapped, "scott", weights=W, chunk_rows=250)
     size = W.sum() ** 2 / (W**2).sum()
     np.testing.assert_allclose(kde.bandwidth, np.sqrt(np.cov(X.T, aweights=W).diagonal()) * size ** (-1 / 6), rtol=1e-6)
     oracle.assert_within_bound(kde.logpdf(Q), oracle.logpdf(Q, X, kde.bandwidth, weights=W))
+
+
+@pytest.mark.parametrize("columns", [0, slice(None)], ids=["one", "two"])
+def test_the_default_rule_gives_what_it_does_in_memory(columns):
+    streamed = pr.density.stream_parzen(X[:, columns], weights=W, chunk_rows=250).bandwidth
+    np.testing.assert_allclose(streamed, pr.density.select_bandwidth(X[:, columns], weights=W), rtol=1e-3)
 
 
 def test_ragged_chunks_from_a_function_and_their_grid():

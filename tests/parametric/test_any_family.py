@@ -38,6 +38,12 @@ def test_the_default_reaches_the_maximum_in_any_units(offset, unit):
     )
 
 
+def test_a_shape_stays_positive_although_jaxs_gamma_has_values_beyond_zero():
+    x = default_rng(0).gamma(3, 600, 500)
+    fit = fit_likelihood(lambda p, x: jax.scipy.stats.gamma.logpdf(x, p[0], scale=p[1]), (1.0, 1.0), x)
+    np.testing.assert_allclose(fit.params, stats.gamma.fit(x, floc=0)[::2], rtol=1e-6)
+
+
 def test_regression_agrees_with_statsmodels_and_has_no_maximum_when_it_has_none():
     x = RNG.normal(size=(200, 2)) * [1, 1e4] + [50, 0]
     y, start = RNG.random(200) < special.expit(x[:, 0] - 50 + x[:, 1] / 1e4), (0.0, np.zeros(2))

@@ -1,0 +1,50 @@
+"""Eager calls with a changing number of rows, on programs that are compiled for only a few numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpr_rec._core.meshes import is_spread
+from jaxpr_rec._core.opaque import is_eager
+from jaxpr_rec._core.precise import Precise, as_precise
+
+
+def may_pad(model: Any, rows: Any) -> bool:
+    """Whether the call runs now, on rows that NumPy can reach without a transfer."""
+    is_on_host = jax.default_backend() == "cpu" or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(rows))
+    return is_on_host and is_eager((model, rows)) and not is_spread((model, rows))
+
+
+def in_few_sizes(function: Callable[..., Any], model: Any, *rows: Precise, shape: tuple[int, ...]) -> Any:
+    """`function(model, *rows)`, with the first axis of each result turned into `shape`.
+
+    Eager calls add rows of NaN, which the function must pass over at little cost.
+    """
+    m = len(rows[0])
+    size = m + -m % (1 << max(0, m.bit_length() - (2 if m < 2**16 else 4)))
+    if size == m or not may_pad(model, rows):
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), function(model, *rows))
+    found = function(model, *(_with_nan(part, size) for part in rows))
+    return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:m].reshape(*shape, *a.shape[1:])), found)
+
+
+def exp(logs: jax.Array) -> jax.Array:
+    """`jnp.exp`, which compiles nothing for a new shape."""
+    if not may_pad(None, logs):
+        return jnp.exp(logs)
+    with np.errstate(over="ignore", under="ignore"):
+        return jax.device_put(np.exp(np.asarray(logs)))
+
+
+def _with_nan(rows: Precise, size: int) -> Precise:
+    def pad(array: Any) -> np.ndarray:
+        longer = np.empty((size, *array.shape[1:]), array.dtype)
+        longer[: len(array)] = array
+        longer[len(array) :].view(np.uint8)[...] = 255  # which is NaN in a float of any width, and in `Precise.bits`
+        return longer
+
+    is_whole = rows.bits is None and not jnp.issubdtype(rows.value.dtype, jnp.floating)
+    return jax.tree.map(pad, as_precise(np.asarray(rows.value), "q") if is_whole else rows)

@@ -1,0 +1,43 @@
+"""A new number of queries seldom compiles, and the rows that are added for that change nothing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxpr_rec as pr
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+X = np.random.default_rng(0).normal(size=(40, 2))
+Y = X[:, 0] > 0
+Q = np.random.default_rng(1).normal(size=(1536, 2))
+
+METHODS = {
+    "pdf": lambda: pr.density.fit_parzen(X, 0.5).pdf,
+    "bounded": lambda: pr.density.fit_parzen(X, 0.5, bounds=(-3, 3)).pdf,
+    "cdf": lambda: pr.density.fit_parzen(X, 0.5).cdf,
+    "nearest": lambda: lambda q: pr.nearest(q, X, 2)[1],
+    "neighbours": lambda: pr.density.fit_neighbors(X).pdf,
+    "series": lambda: pr.density.fit_series(X, terms=3).pdf,
+    "gaussian": lambda: pr.parametric.fit_gaussian(X).pdf,
+    "linear": lambda: pr.classify.linear([1.0, 2.0]).predict_proba,
+    "bayes": lambda: pr.classify.fit_bayes(X, Y, density=pr.parametric.fit_gaussian).predict_proba,
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_loop_over_numbers_of_queries_compiles_nothing(name, caplog):
+    method = METHODS[name]()
+    expected = np.asarray(method(Q))
+    with jax.log_compiles():
+        for m in (1025, 1300, 1535):
+            np.testing.assert_allclose(method(Q[:m]), expected[:m], rtol=1e-6, equal_nan=False)
+    assert "Compiling" not in caplog.text
+
+
+def test_routes_and_shapes_are_those_of_the_queries():
+    kde, q = pr.density.fit_parzen(X, 0.5), np.round(Q[:35]).reshape(5, 7, 2)
+    values, routes = kde.logpdf(jnp.asarray(q, jnp.int32), return_routes=True)
+    assert values.shape == (5, 7) and routes.exact == 35
+    np.testing.assert_allclose(values, jax.jit(kde.logpdf)(q), rtol=1e-6)
