@@ -43,6 +43,7 @@ def regression(n, d, c, solvers, target):
 
 def grid_search(n, d, count, target):
     """The folds differ, so each error rate must be within 0.005 of the peer's."""
+    from joblib import parallel_config
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GridSearchCV
 
@@ -57,7 +58,8 @@ def grid_search(n, d, count, target):
         search = GridSearchCV(
             LogisticRegression(solver=solver, max_iter=1000), {"C": grid}, cv=10, n_jobs=-1, refit=False
         )
-        return 1 - search.fit(x, y).cv_results_["mean_test_score"]
+        with parallel_config("loky", idle_worker_timeout=10):  # or its workers keep the case alive for five minutes
+            return 1 - search.fit(x, y).cv_results_["mean_test_score"]
 
     peers = {
         f"GridSearchCV, {name}": Peer(partial(theirs, name), target=target) for name in ("lbfgs", "newton-cholesky")

@@ -195,7 +195,7 @@ def _wrong(excess: Array, Y: Array) -> Array:
 @wide
 def _fisher(data: Data, settings: Settings) -> Array:
     w = settings["w"]
-    origin = jax.lax.stop_gradient(data.x[data.row_weights().argmax()].wide())
+    origin = jax.lax.stop_gradient(data.x[data.heaviest()].wide())
     projected = Precise(data.offsets(origin) @ w.reshape(len(w), -1))
     moments = scatter_inside(dataclasses.replace(data, x=projected))
     if w.ndim == 1 and data.n_classes == 2:

@@ -107,7 +107,8 @@ def history(model: Any, ax: "Axes | None" = None, **style: Any) -> "Axes":
         if curves is not None:
             curves = np.reshape(curves, (-1, curves.shape[-1]))
             is_taken = np.arange(curves.shape[1]) <= np.reshape(model.report.steps, (-1, 1))
-            ax.plot(np.where(is_taken, curves, np.nan).T, **style)[0].set_label(style.get("label", name))
+            lines = ax.plot(np.where(is_taken, curves, np.nan).T, **style | {"label": None})
+            lines[0].set_label(style.get("label", name))
     if validation is not None:
         ax.legend()
     ax.set(xlabel="step or epoch", ylabel="criterion")

@@ -88,6 +88,7 @@ class Contracts:
             self.model(self.x + 1, self.y + 5, setting=self.setting * 0.75).predict(self.q)
         assert "Compiling" not in caplog.text
 
+    @pytest.mark.slow
     def test_lanes_of_a_vmap_are_apart_and_have_gradients(self):
         x, y, weights, setting = self.x, self.y, self.weights, self.setting
         lanes = [

@@ -171,6 +171,7 @@ def test_shapes_are_checked_while_tracing(estimator):
 
 
 @each()
+@pytest.mark.slow
 def test_any_container_and_dtype(estimator):
     x, q = np.round(40 * X + 128).clip(0, 255), np.round(40 * Q + 128).clip(0, 255)
     expected = estimator(x, 40 * H, W, q)
@@ -233,6 +234,7 @@ def test_float64_when_enabled(estimator):
     assert_same(np.asarray(single), np.asarray(double))
 
 
+@pytest.mark.slow
 def test_import_sets_no_option_and_starts_no_back_end():
     script = (
         "import jax; from jax._src import xla_bridge; before = dict(jax.config.values); import jaxpr_rec;"

@@ -19,6 +19,7 @@ def test_parzen_log_sum_is_the_log_density():
     oracle.assert_within_bound(parzen_log_sum(Q, X, [1, 2], **options), oracle.logpdf(Q, X, [1, 2], **options))
 
 
+@pytest.mark.slow
 def test_hessian_and_third_derivative_of_one_window():
     np.testing.assert_allclose(jax.hessian(parzen_log_sum)(Q[0], X[:1], [1, 2]), np.diag([-1, -0.25]), atol=1e-5)
     in_h = jax.grad(jax.grad(jax.grad(lambda h: parzen_log_sum(1.0, [0.0], h))))

@@ -29,6 +29,10 @@ class Data(Screened):
     def row_weights(self) -> Array:
         return jnp.ones(len(self.x)) if self.weights is None else self.weights.wide()
 
+    def heaviest(self) -> Any:
+        """The number of a row that is surely present. XLA would take seconds to fold the argmax of a million ones."""
+        return 0 if self.weights is None else self.weights.wide().argmax()
+
     def classes(self) -> Array:
         return jnp.zeros(len(self.x), jnp.int32) if self.index is None else self.index
 

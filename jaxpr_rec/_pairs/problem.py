@@ -39,6 +39,10 @@ class Weights:
     def linear(self) -> Array:
         return self.gains * jnp.exp(self.logs)
 
+    def heaviest(self, mixture: Mixture) -> Any:
+        """As `Data.heaviest`."""
+        return jnp.argmax(self.live_logs) if mixture.is_weighted else 0
+
     @property
     def live_logs(self) -> Array:
         return jnp.where(self.live, self.logs, -jnp.inf)

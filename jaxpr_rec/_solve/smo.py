@@ -16,10 +16,10 @@ from jaxpr_rec._solve.driver import RUNNING, iterate, verdict
 from jaxpr_rec._solve.dual import Dual, Solution
 
 _WHOLE = 1024  # rows up to which all of them are one working set
-_WORKING_SET = 512
+_WORKING_SET = 512  # and twice that from 16 times as many rows, where a pass over them costs more than its steps
 _PLACES = 4096
 _STEPS_BETWEEN_TESTS = 16
-_SHARE = 0.1  # of the whole gap, at which a working set is solved well enough
+_SHARE = 0.05  # of the whole gap, at which a working set is solved well enough
 _STEPS_FOR_EACH_ROW = 2  # of a working set, at most
 _PHASE = 16  # the factor by which the gap falls before the rows that were set aside come back
 
@@ -99,7 +99,7 @@ def _by_working_sets(dual: Dual, state: _State, gram: Gram, goal: Array, limit: 
         is_done = ~(dual.gap(beta, residuals) > goal) | (after.steps >= limit)
         return (after._replace(beta=beta, residuals=residuals), newer), verdict(is_done)
 
-    nobody = jnp.full(_WORKING_SET // 2, n, jnp.int32)
+    nobody = jnp.full(_WORKING_SET // (2 if n < 16 * _WORKING_SET else 1), n, jnp.int32)
     run = iterate(step, (state, nobody), 16, is_heavy=True)
     return run.state[0], verdict(run.status == Status.OK)
 

@@ -39,7 +39,7 @@ class Sums(NamedTuple):
 
 def summarize(data: Data, detail: Detail, finish: Callable[..., Any], *more: Any) -> Any:
     """`finish(sums, anchors, status, *more)` in float64. Call it from plain Python. Host data is never copied whole."""
-    size = 2 * block_rows(data.x.shape[1])
+    size = block_rows(data.x.shape[1])
     if len(data.x) <= size or not is_eager(data) or not all(map(_is_in_host_memory, jax.tree.leaves(data))):
         return _at_once(data, *more, detail=detail, finish=finish)
     return _finished(*_sums_from_host(jax.tree.map(np.asarray, data), detail, size), data.status, *more, finish=finish)
@@ -63,7 +63,7 @@ def anchors_of(data: Data) -> Anchors:
     """For use inside `in_float64`."""
     n, c, classes, weights = len(data.x), data.n_classes, data.classes(), lax.stop_gradient(data.row_weights())
     if c == 1:
-        most, heaviest = weights.max()[None], jnp.zeros(1, int) if data.weights is None else weights.argmax()[None]
+        most, heaviest = weights.max()[None], jnp.atleast_1d(data.heaviest())
     else:
         most = jnp.zeros(c).at[classes].max(weights)
         heaviest = jnp.full(c, n - 1).at[classes].min(jnp.where(weights == most[classes], jnp.arange(n), n - 1))

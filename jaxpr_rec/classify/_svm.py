@@ -129,7 +129,7 @@ class _Plan(NamedTuple):
 def _frame(data: Data, settings: Settings, form: Any) -> Frame:
     """Linear and RBF machines do not depend on the origin, so they are centred, and keep their digits at any offset."""
     weights = data.row_weights() / data.row_weights().sum()
-    anchor = lax.stop_gradient(data.x.wide()[weights.argmax()])
+    anchor = lax.stop_gradient(data.x.wide()[data.heaviest()])
     offsets = data.offsets(anchor)
     shift, d = weights @ offsets, len(anchor)
     means = anchor - anchor[0] + shift

@@ -172,7 +172,7 @@ def _over(function: Callable[..., Any], tree: Any) -> Any:
 def _advance(root: Root, data: Data, settings: Settings, *, is_new: bool) -> Root:
     clock, weights = Clock.start() if is_new else root._clock, data.row_weights()
     # An absent row may hold NaN, which would reach the derivative through its zero gain.
-    rows = jnp.where(weights[:, None] > 0, data.x.wide(), lax.stop_gradient(data.x[weights.argmax()].wide()))
+    rows = jnp.where(weights[:, None] > 0, data.x.wide(), lax.stop_gradient(data.x[data.heaviest()].wide()))
     pulls = (weights > 0) * 2 / (clock.rows.wide() + jnp.cumsum(weights > 0) + 1)
 
     def step(state: tuple[Any, Any], given: tuple[Array, Array, Array]) -> tuple[Any, None]:

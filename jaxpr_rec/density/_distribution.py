@@ -15,8 +15,9 @@ from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.settings import FRACTION
 from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._core.wide import wide
+from jaxpr_rec._core.windows import GAUSSIAN
 from jaxpr_rec._solve.driver import iterate, verdict
-from jaxpr_rec.density import _kernels, _tails
+from jaxpr_rec.density import _correlated, _kernels, _tails
 from jaxpr_rec.density._domain import wrapped
 from jaxpr_rec.density._folding import FAR, Folded, Frame
 
@@ -83,12 +84,16 @@ def solve(
     return moving
 
 
+def _is_correlated(folded: Folded) -> bool:
+    return folded.mixture.matrix is not None and folded.mixture.samples.shape[1] > 1
+
+
 def _require_product(folded: Folded, name: str) -> None:
     mixture = folded.mixture
-    if mixture.window.radial or (mixture.matrix is not None and mixture.samples.shape[1] > 1):
+    if mixture.window.radial or (_is_correlated(folded) and mixture.window is not GAUSSIAN):
         given = "radial=True" if mixture.window.radial else "bandwidth_matrix"
         raise ValueError(
-            f"{name} needs a window that is a product over the axes, and with {given} it is not. "
+            f"{name} needs a window that is Gaussian or a product over the axes, and with {given} this is neither. "
             "Count draws from sample instead."
         )
 
@@ -104,8 +109,12 @@ def _shares(frame: Frame) -> Array:
     return frame.weights.linear / frame.kept().linear.sum()
 
 
-def _within(frame: Frame, starts: list[Any], ends: list[Array], is_good: Array) -> Array:
-    mass = _kernels.masses(frame.kernels, _shares(frame), starts, ends, is_good)
+def _within(folded: Folded, frame: Frame, starts: list[Any], ends: list[Array], is_good: Array) -> Array:
+    if (matrix := folded.mixture.matrix) is not None and _is_correlated(folded):
+        lows = jnp.stack([jnp.full(len(is_good), -FAR) if start is None else start for start in starts])
+        mass = _correlated.masses(frame, matrix.wide(), _shares(frame), lows, jnp.stack(ends))
+    else:
+        mass = _kernels.masses(frame.kernels, _shares(frame), starts, ends, is_good)
     return with_slope_of(jnp.clip(mass, 0, 1), mass) * jnp.where(is_good, 1, np.nan)
 
 
@@ -116,7 +125,7 @@ def _cdf(folded: Folded, q: Precise) -> Array:
     for k in frame.domain.circles:
         ends[k] = jnp.where(given[k] < 0, 0, jnp.where(given[k] > frame.high[k], frame.high[k], given[k]))
     starts = [None if (start := frame.start(k)) is None else jnp.full(len(q), start) for k in range(len(ends))]
-    return _within(frame, starts, ends, ~jnp.isnan(given).any(axis=0))
+    return _within(folded, frame, starts, ends, ~jnp.isnan(given).any(axis=0))
 
 
 @wide
@@ -129,7 +138,7 @@ def _probability(folded: Folded, low: Precise, high: Precise) -> Array:
         starts[k] = wrapped([first[k]], period)
         ends[k] = starts[k] + jnp.where(length >= period, period, jnp.where(length < 0, length % period, length))
     is_good = (first <= last) | (frame.is_circle[:, None] & (first > last))
-    return _within(frame, starts, ends, is_good.all(axis=0))
+    return _within(folded, frame, starts, ends, is_good.all(axis=0))
 
 
 @wide

@@ -210,7 +210,7 @@ def unrolled(mixture: Mixture, domain: Domain, *, is_softened: bool) -> Precise:
     """
     samples, weights = clean_samples(mixture)
     shares, (lows, highs) = weights.linear / weights.linear.sum(), domain.ends()
-    anchor = lax.stop_gradient(samples.given[jnp.argmax(weights.live_logs)].wide())
+    anchor = lax.stop_gradient(samples.given[weights.heaviest(mixture)].wide())
     columns = list(relative(samples.rows, anchor).T)
     rank = jnp.cumsum(weights.live)
     for k in domain.closed:
@@ -218,7 +218,7 @@ def unrolled(mixture: Mixture, domain: Domain, *, is_softened: bool) -> Precise:
         if k in domain.circles:
             low, high = jnp.zeros(()), highs[k]
             x = wrapped([part[:, k] for part in samples.rows], high)
-            x -= x[jnp.argmax(weights.live_logs)]  # so that the bins turn with the data
+            x -= x[weights.heaviest(mixture)]  # so that the bins turn with the data
             x = jnp.mod(x - _emptiest(jnp.mod(x, high) / high, shares) * high, high)
         if is_softened:
             is_low = x - low < high - x

@@ -68,7 +68,7 @@ def fit_neighbors(x: Any, k: int | None = None, *, weights: Any = None, unbiased
 @wide
 def _fit(around: Neighborhood) -> tuple[Array, Array]:
     data = around.data
-    anchor = data.x[data.row_weights().argmax()].parts()
+    anchor = data.x[data.heaviest()].parts()
     is_apart = sum(part != first for part, first in zip(data.x.parts(), anchor)) * (data.row_weights()[:, None] > 0)
     ties = jnp.where(is_apart.any(), Status.OK, Status.TIES)
     return around.size(), first_fault(data.status, status_of([around.check()]), ties)

@@ -35,7 +35,7 @@ def effective_size(mixture: Mixture, counts: bool) -> Array:
 def moments(mixture: Mixture) -> tuple[Array, Array]:
     """Means, and root mean squares about them: exactly 0 for a constant column, and finite in any units."""
     samples, weights = clean_samples(mixture)
-    anchor = samples.given[jnp.argmax(weights.live_logs) if mixture.is_weighted else 0].parts()
+    anchor = samples.given[weights.heaviest(mixture)].parts()
     offsets = relative(samples.rows, lax.stop_gradient(anchor[0])) - sum(anchor[1:])
     # One pass is enough: the heaviest sample is within √n deviations of the mean, so little cancels.
     few = np.arange(0, len(offsets), -(-len(offsets) // 63))

@@ -69,7 +69,7 @@ class Support:
     def fit(cls, data: Data, settings: Settings, ends: Sequence[int]) -> tuple["Support", Fault]:
         """`ends` says how many each axis has: none, a lower one, or two, which t puts at 0 and 1."""
         weights, has = data.row_weights(), np.array(ends)
-        origin = lax.stop_gradient(data.x[weights.argmax()].wide())
+        origin = lax.stop_gradient(data.x[data.heaviest()].wide())
         x, weights = data.offsets(origin).T, weights / lax.stop_gradient(weights.max())
         low, high = settings.get("bounds", jnp.array([[-np.inf, np.inf]])).T - origin
         misplaced = Fault.first(Status.BAD_LIMITS, (low > -np.inf) & (has < 1) | (high < np.inf) & (has < 2))

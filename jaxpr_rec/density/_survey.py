@@ -68,7 +68,7 @@ def _anchor(mixture: Mixture) -> Array:
     samples, weights = clean_samples(mixture)
     if len(samples.rows) == 1:
         return jnp.zeros(mixture.samples.shape[1])
-    return lax.stop_gradient(samples.given[jnp.argmax(weights.live_logs)].wide())
+    return lax.stop_gradient(samples.given[weights.heaviest(mixture)].wide())
 
 
 def in_memory(mixture: Mixture, rule: str, counts: bool) -> Array:

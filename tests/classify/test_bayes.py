@@ -70,6 +70,7 @@ def test_the_priors_decide_where_no_class_has_density():
     np.testing.assert_allclose(model.predict_proba(Q + 100), [[0.25, 0.5, 0.25]] * 15, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_default_follows_each_class_and_each_column():
     x, y = load_wine(return_X_y=True)
     model = pr.classify.fit_bayes(x[::2], y[::2])
@@ -80,6 +81,7 @@ def test_the_default_follows_each_class_and_each_column():
     np.testing.assert_allclose(rescaled, model.predict_proba(x[1::2]), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_constant_columns_and_a_class_of_one_row():
     x, y = load_digits(return_X_y=True)
     y[0] = 10

@@ -37,6 +37,7 @@ def test_iris_has_the_published_directions():
     np.testing.assert_allclose(model.predict_proba(IRIS[0]), softmax(peer * 147 / 150, axis=1), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_threshold_cuts_where_it_says():
     x, y = IRIS[0][50:130], IRIS[1][50:130] - 1
     first, second, spread = x[y == 0].mean(axis=0), x[y == 1].mean(axis=0), residuals(x, y)
@@ -63,6 +64,7 @@ def test_shrinkage_is_ledoit_and_wolfs_on_standardised_residuals():
     np.testing.assert_allclose(coef[1] - coef[0], np.linalg.solve(within, x[50:100].mean(0) - x[:50].mean(0)), 1e-5)
 
 
+@pytest.mark.slow
 def test_singular_scatter_gives_a_working_model_and_says_how():
     x, y = load_digits(return_X_y=True)
     model = fit_fisher(x, y)

@@ -129,6 +129,7 @@ def test_leaving_one_out_is_refitting(fit):
             np.testing.assert_allclose(found[row] - found[row, 0], expected - expected[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_qda_needs_no_particular_units():
     x, y = load_breast_cancer(return_X_y=True)
     model = fit_qda(x, y)

@@ -99,6 +99,7 @@ def test_redundant_columns():
     np.testing.assert_allclose(fit_logistic(wider, y, weights=ONES).coef, peer(wider, y, 1).coef_, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_large_problem_is_solved_in_float32_only_as_far_as_that_is_safe():
     x, y = noisy(9000, 60, 2)
     for C in (1.0, np.inf):
@@ -114,6 +115,7 @@ def test_a_large_problem_is_solved_in_float32_only_as_far_as_that_is_safe():
         fit_logistic(rare, y, C=np.inf)
 
 
+@pytest.mark.slow
 def test_many_more_features_than_rows_with_a_derivative_in_C():
     rng = default_rng(0)
     x, y = rng.normal(size=(30, 400)) * rng.uniform(0.5, 2, 400), np.arange(30) % 3
@@ -123,6 +125,7 @@ def test_many_more_features_than_rows_with_a_derivative_in_C():
     np.testing.assert_allclose(slope, (expected[2] - expected[0]) / 0.002, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_in_C_and_in_a_weight_of_zero():
     x, y = IRIS
     weights = changed(ONES, 70, 0)
@@ -163,6 +166,7 @@ def test_descent_reaches_the_optimum_on_raw_features(options, excess):
 
 
 @pytest.mark.filterwarnings("ignore::jaxpr_rec.ConvergenceWarning")
+@pytest.mark.slow
 def test_textbook_descent_repeats_the_public_steps():
     options = {"C": np.inf, "rate": 1e-3, "steps": 3, "standardize": False, "history": True}
     x, y = IRIS

@@ -34,6 +34,7 @@ def overlapping():
     return 1.7e9 + rng.normal(size=(5, 3))[y] + rng.normal(size=(300, 3)) * (1 + y[:, None] / 2), y
 
 
+@pytest.mark.slow
 def test_scores_are_those_of_scikit_learn_and_break_ties():
     x, y = overlapping()
     least_squares, plain = RidgeClassifier(alpha=1e-12), x - 1.7e9
@@ -68,6 +69,7 @@ def test_a_member_that_fails_is_reported():
         one_vs_one(x, y, base="svm")
 
 
+@pytest.mark.slow
 def test_two_classes_are_the_learner_itself():
     x, y = overlapping()
     np.testing.assert_allclose(one_vs_rest(x, y > 1, base=fit_mse).scores(x), fit_mse(x, y > 1).scores(x), atol=1e-6)

@@ -29,6 +29,7 @@ class TestContracts(Contracts):
         return fit_mlp(x, y, rate=setting, **options, **arguments)
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_xor_from_any_key_and_raw_wine():
     for seed in range(20):
         assert fit_mlp(*XOR, key=jax.random.key(seed)).predict_proba(XOR[0])[np.arange(4), XOR[1]].min() > 0.9
@@ -77,6 +78,7 @@ def test_a_step_on_the_squared_error_is_the_textbooks():
             np.testing.assert_allclose(actual, wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_early_stopping_returns_the_best_epoch_before_noise_is_learnt():
     rng = default_rng(0)
     x, y = rng.normal(size=(300, 20)), np.arange(300) % 2

@@ -35,6 +35,7 @@ class TestHoKashyapContracts(Contracts):
         return fit_ho_kashyap(x, y, rate=setting, **arguments)
 
 
+@pytest.mark.slow
 def test_each_kind_of_margin():
     np.testing.assert_array_equal(normalize_signs(X, LABELS), Y)
     np.testing.assert_allclose(fit_mse(X, LABELS).augmented, np.linalg.lstsq(Y, np.ones(80))[0], rtol=1e-9)
@@ -117,6 +118,7 @@ def test_lms_follows_widrow_and_hoff():
     np.testing.assert_allclose(model.augmented, a, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_ho_kashyap_has_three_outcomes():
     x, y = load_wine(return_X_y=True)
     for accelerate in (True, False):
@@ -136,6 +138,7 @@ def test_ho_kashyap_has_three_outcomes():
         b = np.maximum(b, Y @ a)
 
 
+@pytest.mark.slow
 def test_ho_kashyap_agrees_with_linear_programming():
     """Random labels on 2(d + 1) points are separable half of the time. Some sets have a far outlier."""
     rng = default_rng(0)

@@ -109,6 +109,7 @@ def test_each_pair_of_many_classes_sees_its_own_rows():
     np.testing.assert_allclose(decisions, -libsvm(x, y, weights, gamma=0.5).decision_function(x), atol=3e-3)
 
 
+@pytest.mark.slow
 def test_the_linear_solver_is_exact_on_raw_features():
     x, y = load_breast_cancer(return_X_y=True)
     x, y = np.tile(x, (2, 1)), np.tile(y, 2)  # over one block of rows, and each twice
@@ -147,6 +148,7 @@ def test_the_bias_with_no_free_vector_and_the_hard_margin(kernel):
         assert fit(apart, y, C=np.inf).report.status == pr.Status.NOT_SEPARABLE
 
 
+@pytest.mark.slow
 def test_slopes_in_c_and_gamma_with_tiles(x64):
     x, y, _ = noisy(600, 3)
 
@@ -158,6 +160,7 @@ def test_slopes_in_c_and_gamma_with_tiles(x64):
     np.testing.assert_allclose(jax.grad(loss)(at), differences, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_rows():
     fit = jax.jit(partial(fit_svm, n_classes=2))
     shapes = jax.ShapeDtypeStruct((10**5, 20), np.float32), jax.ShapeDtypeStruct((10**5,), np.int32)

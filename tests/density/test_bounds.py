@@ -51,6 +51,7 @@ def test_mass_is_one_and_never_negative(x, h):
     assert integrate.simpson(values, x=LINE) == pytest.approx(1, abs=2e-5)
 
 
+@pytest.mark.slow
 def test_the_slope_may_change_along_a_bound():
     """The density 1 + 0.8 (2x - 1)(2y - 1), as weights at Gauss's nodes. Reflection errs by 0.04 at these points."""
     nodes, shares = np.polynomial.legendre.leggauss(22)
@@ -64,6 +65,7 @@ def test_the_slope_may_change_along_a_bound():
     np.testing.assert_allclose(kde.pdf(q), truth(q), atol=0.012)
 
 
+@pytest.mark.slow
 def test_offsets_units_and_weights():
     x, counts = R(1).beta(1, 3, N), R(2).integers(0, 3, N)
     expected = fit(np.repeat(x, counts), 0.1, bounds=(0, 1)).logpdf(LINE)
@@ -100,6 +102,7 @@ def large():
     return kde, lambda q: np.concatenate([kde.logpdf(part) for part in np.split(q, len(q) // 16)])
 
 
+@pytest.mark.slow
 def test_the_fast_paths_keep_the_bound(large):
     kde, exact = large
     q = np.r_[0, 1, 1e-4, -0.1, 1.1, 0.01, 0.02, 0.05, R(6).uniform(size=29_992)]
@@ -116,6 +119,7 @@ def test_a_grid_ends_at_the_bounds(large):
     assert grid.level(0.75) == pytest.approx(1, abs=0.03)
 
 
+@pytest.mark.slow
 def test_many_periodic_samples_leave_one_out():
     x, rows = R(7).normal(0, 0.5, 1100), np.arange(0, 1100, 50)
     x[0] = 3.0
@@ -130,6 +134,7 @@ def test_a_periodic_grid_with_any_limits():
     np.testing.assert_allclose(grid.pdf[1], expected, atol=1e-4 * expected.max())
 
 
+@pytest.mark.slow
 def test_sweeps():
     x, bandwidths = R(8).beta(1, 3, N), np.array([0.01, 0.1, 3.0])
     fits = [fit(x, h, bounds=(0, 1)) for h in bandwidths]
@@ -143,6 +148,7 @@ def test_sweeps():
     np.testing.assert_allclose(found.scores, squares - 2 * np.array(means), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_least_squares_within_bounds():
     x = R(8).beta(1, 3, N)
     kde = fit(x, 0.1, bounds=(0, 1))
@@ -160,6 +166,7 @@ def test_rules_see_neither_the_seam_nor_the_jump():
 
 
 @pytest.mark.parametrize("name", ["bounds", "period"])
+@pytest.mark.slow
 def test_gradients_and_bad_lanes(name):
     x = R(10).beta(1, 2, 30)
 

@@ -60,6 +60,7 @@ def test_many_pairs_go_tile_by_tile():
 
 
 @pytest.mark.parametrize("domain", [{"bounds": (0, 1)}, {"period": 1}])
+@pytest.mark.slow
 def test_one_feature_on_a_domain(domain):
     kde = fit_parzen(X[:, 0], 0.15, weights=W, **domain)
     pdf, cdf = np.asarray(kde.pdf(LINE), float), kde.cdf(LINE)
@@ -71,6 +72,7 @@ def test_one_feature_on_a_domain(domain):
     assert kde.entropy(4000) == pytest.approx(-integrate.simpson(pdf * np.log(pdf), x=LINE), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_slices_of_a_bounded_and_periodic_density():
     kde = fit_parzen(X, [0.15, 0.2], weights=W, factors=0.8 + X[:, 1], bounds=[(0, 1), None], period=[None, 1])
     t = LINE[::4]
@@ -81,6 +83,25 @@ def test_slices_of_a_bounded_and_periodic_density():
     across_the_seam = np.hstack([joint[:21, 40:-1], joint[:21, :11]])
     expected = integrate.simpson(integrate.simpson(across_the_seam, dx=0.02), dx=0.02)
     np.testing.assert_allclose(kde.probability([[-1, 0.8], [-np.inf, -5]], [[0.4, 0.2], [1, 5]]), [expected, 1], 1e-4)
+
+
+@pytest.mark.parametrize("d", [2, 3])
+def test_boxes_under_a_correlated_window(d):
+    rng = np.random.default_rng(d)
+    x, root, low = rng.normal(size=(5, d)), rng.normal(size=(d, d)), np.r_[-np.inf, np.full(d - 1, -0.5)]
+    peer = stats.multivariate_normal(cov=root @ root.T, seed=0, abseps=1e-7, releps=1e-7)
+
+    def ours(unit):
+        return fit_parzen(unit * x, bandwidth_matrix=root @ root.T).probability(low, np.ones(d))
+
+    def theirs(unit):
+        return peer.cdf(1 - unit * x, lower_limit=low - unit * x).mean()
+
+    value, slope = jax.value_and_grad(ours)(1.0)
+    np.testing.assert_allclose(value, theirs(1), atol=1e-5)
+    np.testing.assert_allclose(slope, (theirs(1.01) - theirs(0.99)) / 0.02, atol=2e-4)
+    chance = fit_parzen(x, bandwidth_matrix=root @ root.T).cdf(np.ones(d))
+    np.testing.assert_allclose(chance, peer.cdf(1 - x).mean(), atol=1e-5)
 
 
 def test_a_bandwidth_matrix():

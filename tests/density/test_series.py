@@ -80,6 +80,7 @@ def test_far_tails_stay_in_logs():
     np.testing.assert_allclose(model.logpdf(q), stats.norm.logpdf(q, 0.5, 2), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_updates_by_one_sample_and_by_a_batch_give_the_fit_to_all():
     whole = fit(X, "legendre", weights=W, bounds=(0, 1))
     model = fit(X, "legendre", weights=W * (np.arange(N) < 3), bounds=(0, 1))

@@ -71,6 +71,7 @@ def test_least_squares_against_numerical_integration(window):
     np.testing.assert_allclose(scores(pr.precise(x)), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_least_squares_with_a_radial_window():
     x, bandwidths, options = X[:12], [0.3, 2.0, 9.0], {"window": "biweight", "radial": True}
     axis = np.linspace(-5, 5, 101)
@@ -120,6 +121,7 @@ def test_no_valid_bandwidth_is_reported():
 
 
 @pytest.mark.parametrize(("d", "weighted"), [(3, True), (16, False)])
+@pytest.mark.slow
 def test_distances_are_shared(d, weighted, monkeypatch):
     shared, shared_log_sums = [], gaussian.shared_log_sums
 
@@ -137,6 +139,7 @@ def test_distances_are_shared(d, weighted, monkeypatch):
 
 
 @pytest.mark.parametrize(("window", "route"), [("gaussian", "gridded"), ("exponential", "running")])
+@pytest.mark.slow
 def test_fast_ways_agree_with_the_exact_one(window, route):
     x, bandwidths = default_rng(0).normal(size=20_000), [0.002, 0.15, 2]
     found = sweep(x, bandwidths, window=window)
@@ -146,6 +149,7 @@ def test_fast_ways_agree_with_the_exact_one(window, route):
 
 
 @pytest.mark.parametrize(("stage", "route", "scale"), [("patches", "gridded", 0.2), ("pruning", "pruned", 0.002)])
+@pytest.mark.slow
 def test_gradient_in_rows_of_bandwidths_on_a_fast_way(stage, route, scale, keep_only):
     keep_only(stage)
     x, held = default_rng(0).normal(size=(30_000, 2)), default_rng(1).normal(size=(10, 2))
@@ -163,6 +167,7 @@ def test_gradient_in_rows_of_bandwidths_on_a_fast_way(stage, route, scale, keep_
         assert slope[1] * h[1] == pytest.approx((above - below) / 2e-6, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_groups_of_bandwidths_with_gradient(monkeypatch):
     monkeypatch.setattr(_scoring, "_SUMS_AT_ONCE", 2 * 50)
     x, bandwidths = X[:50], np.array([0.0625, 0.25, 0.5, 1, 4])
@@ -174,6 +179,7 @@ def test_groups_of_bandwidths_with_gradient(monkeypatch):
     np.testing.assert_allclose(slopes, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradient_of_a_tiled_least_squares_sweep():
     x, bandwidths = np.float32(default_rng(0).normal(size=(600, 2))), np.array([0.125, 0.25, 1])
 

@@ -23,6 +23,35 @@ def grid_and_level(q, x, h):
     return grid.pdf, grid.axes, grid.level(0.95)
 
 
+def scored(learner, **options):
+    return lambda q, x, h: learner(x, x[:, 0] > h, n_classes=2, **options).predict_proba(q)
+
+
+def of_one_feature(q, x, h):
+    kde = fit(x[:, 0], "isj", bounds=(-h, None))
+    return kde.cdf(q[:, 0]), kde.quantile(h), kde.sample(KEY, 9), kde.logpdf(q[:, 0])
+
+
+def error_rates(q, x, h):
+    arguments = pr.classify.fit_lda, x, x[:, 0] > h
+    return pr.evaluate.cross_validate(*arguments, n_classes=2, key=KEY), pr.evaluate.leave_one_out(
+        *arguments, n_classes=2
+    )
+
+
+KEY = jax.random.key(0)
+LEARNERS = "fisher", "mse", "perceptron", "ho_kashyap", "qda", "neighbors", "logistic", "svm"
+OTHERS = {
+    "one feature": of_one_feature,
+    "neighbour density": lambda q, x, h: pr.density.fit_neighbors(x, 9).logpdf(q),
+    "series": lambda q, x, h: pr.density.fit_series(x).logpdf(q),
+    "posterior": lambda q, x, h: pr.parametric.fit_normal_inverse_wishart(x).logpdf(q),
+    "likelihood": lambda q, x, h: pr.parametric.fit_likelihood(lambda p, x: -((x - p) ** 2), h, x[:, 0]).params,
+    **{name: scored(getattr(pr.classify, f"fit_{name}")) for name in LEARNERS},
+    "linear svm": scored(pr.classify.fit_svm, kernel="linear"),
+    "mlp": scored(pr.classify.fit_mlp, key=KEY),
+    "error rates": error_rates,
+}
 # name: (function of queries, samples and a bandwidth; m, n and d; the stages that it must reach)
 CASES = {
     "fit by a rule": (lambda q, x, h: fit(x).bandwidth, (1, 5000, 2), ""),
@@ -38,6 +67,7 @@ CASES = {
     "sweep": (lambda q, x, h: pr.density.sweep(x, h * jnp.arange(1, 9)).best, (1, LARGE, 16), "gaussian"),
     "grid and level": (grid_and_level, (1, LARGE, 2), ""),
     "nearest": (lambda q, x, h: pr.nearest(q, x, 5), (LARGE, LARGE, 3), ""),
+    **{name: (function, (100, 3000, 2), "") for name, function in OTHERS.items()},
 }
 
 

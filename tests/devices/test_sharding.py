@@ -36,10 +36,12 @@ def assert_pass(checks, *processes):
         ("Auto", "2x2", "large_values"),
     ],
 )
+@pytest.mark.slow
 def test_four_devices(kind, shape, checks):
     assert_pass(checks, start(kind, shape, checks))
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -37,6 +37,7 @@ class NearestRow:
         return -jnp.where(self.is_member, ((x[:, None] - self.x) ** 2).sum(axis=2)[:, None], np.inf).min(axis=2)
 
 
+@pytest.mark.slow
 def test_folds_of_sorted_iris_are_stratified_and_corrected():
     found = cross_validate(fit_fisher, X, np.array(list("abc"))[Y], folds=3, repeats=4, key=KEY)
     assert found.rate < 0.06 and found.rates.shape == (12,) and len(np.unique(found.rates)) > 1
@@ -75,6 +76,7 @@ def test_leave_one_out_with_or_without_a_closed_form(c, solver):
     np.testing.assert_allclose(found.rate, np.average(wrong, weights=weights), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_absent_rows_and_offsets_change_nothing():
     x, y = np.vstack([np.full((7, 4), np.nan), 10 * X + 1e12]), np.r_[np.full(7, 9), Y]
     for estimate in (cross_validate, hold_out, partial(bootstrap, samples=10)):
@@ -89,6 +91,7 @@ def test_the_bootstrap_is_not_fooled_by_a_learner_that_memorises():
     assert 0.43 < bootstrap(NearestRow, x, y, samples=30, key=KEY).rate < 0.57
 
 
+@pytest.mark.slow
 def test_a_new_setting_compiles_nothing_and_a_bad_one_is_named(caplog):
     cross_validate(partial(fit_fisher, shrinkage=0.1), X, Y, key=KEY)
     with jax.log_compiles():
@@ -101,6 +104,7 @@ def test_a_new_setting_compiles_nothing_and_a_bad_one_is_named(caplog):
     assert found.rate[0] < found.rate[1] and np.isnan(found.rate[2]) and found.report.status[2] == pr.Status.BAD_SETTING
 
 
+@pytest.mark.slow
 def test_fits_that_did_not_converge_are_counted_and_reported():
     with pytest.warns(pr.ConvergenceWarning, match="still wrong"):
         assert cross_validate(partial(fit_perceptron, epochs=5), X, Y, folds=3, key=KEY).rate < 0.2
@@ -117,6 +121,7 @@ def test_bad_arguments():
             cross_validate(fit, X, Y, key=KEY, **options)
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_true_rate_of_the_fitted_model():
     """Two Gaussian classes, for which a linear model's error rate is known exactly."""
     y, shift = np.arange(60) % 2, np.array([0.8, 0, 0, 0])

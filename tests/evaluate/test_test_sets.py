@@ -78,6 +78,7 @@ def test_mcnemars_test_is_the_exact_one():
     assert mcnemar(MODEL, MODEL, X, Y).p_value == 1
 
 
+@pytest.mark.slow
 def test_intervals_cover_and_a_bad_lane_is_nan():
     rng, model, shifted = default_rng(4), linear([1.0]), linear([1.0], 1.0)
     y = rng.integers(0, 2, (1001, 80))

@@ -109,6 +109,7 @@ LARGE = {
 
 
 @pytest.mark.parametrize("case", LARGE)
+@pytest.mark.slow
 def test_each_way(case, keep_only):
     keep_only(case.split("-")[0])
     shape, route, options = LARGE[case]
@@ -132,12 +133,14 @@ def test_one_tile(window, radial, extras):
     check_derivatives(inputs, moves, "exact", second=second, window=window, radial=radial)
 
 
+@pytest.mark.slow
 def test_gaussian_way_in_pieces_of_queries(monkeypatch):
     monkeypatch.setattr(ways, "_FEATURES_AT_ONCE", 1)
     inputs, moves = make_inputs(0, 2101, 2, 0.3)
     check_derivatives(inputs, moves, "exact", method="exact", rows=np.arange(0, 2101, 100))
 
 
+@pytest.mark.slow
 def test_patches_in_float64(x64, keep_only):
     keep_only("patches")
     inputs, moves = jax.tree.map(np.float64, make_inputs(N, N, 1, 0.1, ["weights"]))
@@ -174,6 +177,7 @@ def test_running_sums_at_samples_and_edges(keep_only):
     np.testing.assert_allclose(slopes[:100], (above - below) / 2e-7, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_vmap_of_grad_over_single_queries(keep_only):
     keep_only("patches")
     x, q = np.float32(default_rng(0).normal(size=(2, N, 2)))
@@ -187,6 +191,7 @@ def test_vmap_of_grad_over_single_queries(keep_only):
     np.testing.assert_array_equal(np.isnan(slopes).any(axis=1), np.arange(N) == 1)
 
 
+@pytest.mark.slow
 def test_vmap_over_bandwidths_and_data_sets_on_patches(keep_only):
     keep_only("patches")
     x = np.float32(default_rng(0).normal(size=(3, N)))
@@ -207,6 +212,7 @@ def test_vmap_over_bandwidths_and_data_sets_on_patches(keep_only):
         np.testing.assert_allclose(slopes[lane], (above - below) / 2e-6, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_memory_of_the_exact_gradient_at_a_million_points():
     points = jax.ShapeDtypeStruct((10**6, 3), jnp.float32)
     total = jax.value_and_grad(lambda *a: pr.criteria.parzen_log_sum(*a, method="exact").sum(), (0, 1, 2))

@@ -54,6 +54,7 @@ def proven(monkeypatch):
         (7, 37, 20, 37, "everything"),
     ],
 )
+@pytest.mark.slow
 def test_each_way_on_awkward_data(m, n, d, k, way, proven):
     rng = default_rng(0)
     q, x = rng.normal(size=(m, d)), rng.normal(size=(n, d))
@@ -74,6 +75,7 @@ def test_one_sample_and_no_queries():
     assert pr.nearest(np.zeros((0, 2)), np.ones((4, 2)), 3)[0].shape == (0, 3)
 
 
+@pytest.mark.slow
 def test_nanoseconds():
     q, x = 1_700_000_000_000_000_001 + default_rng(0).integers(0, 10**6, (2, 20_000))
     check(q, x, 2)

@@ -88,6 +88,7 @@ class TestExact:
         check(3 * normal(m, 2, 2), x, 0.3, weights=weights, window=window)
         assert settled["reading_once"] == m
 
+    @pytest.mark.slow
     def test_float64(self, settled, x64):
         for h in (1.0, 0.012):
             check(normal(600, 12, 1), normal(2001, 12), h, method="exact")
@@ -100,10 +101,12 @@ class TestPatches:
         keep_only("patches")
 
     @pytest.mark.parametrize("d", [1, 2, 3])
+    @pytest.mark.slow
     def test_light_tails(self, d):
         assert check(normal(N, d, 1), normal(N, d), 0.1 * d).gridded > 0.9 * N
 
     @pytest.mark.parametrize("d", [1, 2, 3])
+    @pytest.mark.slow
     def test_float64(self, d, x64):
         n = 100_000 if d == 3 else N
         assert check(normal(n, d, 1), normal(n, d), 0.15 * d).gridded > 0.5 * n
@@ -136,18 +139,21 @@ class TestPatches:
         routes = check(q, x, 0.2, tolerance=tolerance)
         assert routes.gridded > 0.9 * N if tolerance > 1e-4 else routes.exact + routes.pruned > 0
 
+    @pytest.mark.slow
     def test_leave_one_out_with_weights_across_twelve_orders(self):
         x = normal(N, 2)
         for exponents in (default_rng(1).uniform(-12, 0, N), -12.0 * (x[:, 0] > 0), -12.0 * (np.arange(N) > 0)):
             routes = check(None, x, [0.2, 0.3], weights=10**exponents)
             assert routes.gridded > 0.3 * N and routes.redone > 0
 
+    @pytest.mark.slow
     def test_sparse_queries_beside_a_spike_of_a_million_ties(self):
         x = np.concatenate([np.full(10**6, 0.123), default_rng(0).uniform(-20, 20, 50)])
         q = np.concatenate([np.linspace(3, 11, 40), default_rng(1).uniform(-12, 12, 4000)])
         routes = check(q, x, 1.0)
         assert routes.gridded > 1000
 
+    @pytest.mark.slow
     def test_nanoseconds(self):
         q, x = 1_700_000_000_000_000_001 + (3000 * normal(2 * N, 1)).astype(np.int64).reshape(2, N)
         assert check(q, x, 200.0).gridded > 0.9 * N
@@ -166,6 +172,7 @@ class TestRunningSums:
         assert check(np.round(3 * q), np.round(3 * x), 6.0, window=window).running > 0.9 * N
 
     @pytest.mark.parametrize("window", ["exponential", "epanechnikov"])
+    @pytest.mark.slow
     def test_leave_one_out_with_weights_across_twelve_orders(self, window):
         x = normal(N, 1)
         x[:2] = [[1e15], [-1e30]]
@@ -173,6 +180,7 @@ class TestRunningSums:
             assert check(None, x, 0.05, window=window, weights=10**exponents).running > 0.3 * N
 
     @pytest.mark.parametrize("window", ["exponential", "triangular"])
+    @pytest.mark.slow
     def test_float64(self, window, x64):
         assert check(normal(N, 1, 1), normal(N, 1), 1.0, window=window).running > 0.5 * N
 
@@ -183,17 +191,20 @@ class TestPruning:
         keep_only("pruning")
 
     @pytest.mark.parametrize(("d", "h"), [(2, 0.003), (4, 0.004)])
+    @pytest.mark.slow
     def test_gaussian(self, d, h):
         q, x = default_rng(0).standard_t(3, (2, 100_000 if d > 3 else N, d))
         q[:2] *= 1e9
         assert check(q, x, h).pruned > 0.9 * len(q)
 
     @pytest.mark.parametrize(("window", "radial"), [("box", False), ("epanechnikov", True), ("exponential", False)])
+    @pytest.mark.slow
     def test_other_windows(self, window, radial):
         h = 0.003 if window == "exponential" else 0.1
         assert check(1e9 + normal(N, 2, 1), 1e9 + normal(N, 2), [h, 2 * h], window=window, radial=radial).pruned == N
 
     @pytest.mark.parametrize(("window", "h"), [("gaussian", 0.005), ("biweight", 0.05)])
+    @pytest.mark.slow
     def test_leave_one_out_with_log_weights_and_factors(self, window, h):
         rng = default_rng(1)
         factors = rng.lognormal(0, 0.5, N)
@@ -203,15 +214,18 @@ class TestPruning:
                 check(None, normal(N, 2), h, window=window, log_weights=log_weights, factors=factors).pruned > 0.9 * N
             )
 
+    @pytest.mark.slow
     def test_a_one_sided_window_with_a_matrix(self):
         matrix = 1e-3 * np.array([[2, 1], [1, 1]])
         assert check(normal(N, 2, 1), normal(N, 2), window=oracle.ramp, bandwidth_matrix=matrix).pruned == N
 
+    @pytest.mark.slow
     def test_float64(self, x64):
         assert check(normal(N, 2, 1), normal(N, 2), 0.003).pruned > 0.9 * N
 
 
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
 def test_heavy_tails_pass_from_patches_to_the_other_ways(jit):
     q, x = default_rng(0).standard_t(3, (2, N, 2))
     routes = check(q, x, 0.2, jit=jit)

@@ -58,6 +58,7 @@ def test_a_float32_stream_of_1e8_samples_keeps_its_digits():
     np.testing.assert_allclose(m.variance(0), x.var(dtype=float) + shifts.var(dtype=float), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_intervals_are_scipys_eager_and_traced_and_have_slopes():
     def intervals(count, confidence):
         m = moments(X, weights=jnp.full(48, count))
@@ -106,6 +107,7 @@ def test_bad_input_is_named():
             call()
 
 
+@pytest.mark.slow
 def test_sharded_rows_stay_where_they_are():
     here = Path(__file__).parent
     environment = {**os.environ, "PYTHONPATH": str(here.parents[1])}
