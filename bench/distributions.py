@@ -34,7 +34,7 @@ def bounded_grid(n):
         return samples.get2DDensity("a", "b", normalized=True)
 
     def error(_):
-        found = fit(x, bounds=[(0, None), None]).pdf(np.stack([across, up], axis=-1)), theirs()(across, up)
+        found = fit(x, bounds=[(0, None), None]).pdf(np.stack([across, up], axis=-1)), theirs()(across, up, grid=False)
         ours, peer = (((np.asarray(values) - true) ** 2).sum() for values in found)
         return float(ours / peer)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
@@ -21,7 +22,8 @@ def free_axes(mesh: AbstractMesh | None) -> tuple[Any, ...]:
 
 
 def is_spread(tree: Any) -> bool:
-    return bool(free_axes(mesh_of([jax.typeof(leaf) for leaf in jax.tree.leaves(tree)])))
+    on_devices = [leaf for leaf in jax.tree.leaves(tree) if not isinstance(leaf, np.ndarray | np.generic)]
+    return bool(free_axes(mesh_of([jax.typeof(leaf) for leaf in on_devices])))
 
 
 def without_explicit_axes(mesh: AbstractMesh) -> AbstractMesh:

@@ -18,13 +18,17 @@ def may_pad(model: Any, rows: Any) -> bool:
     return is_on_host and is_eager((model, rows)) and not is_spread((model, rows))
 
 
+def rounded_up(m: int) -> int:
+    """To one of two sizes in each doubling, or of eight where the padding itself takes time."""
+    return m + -m % (1 << max(0, m.bit_length() - (2 if m < 2**16 else 4)))
+
+
 def in_few_sizes(function: Callable[..., Any], model: Any, *rows: Precise, shape: tuple[int, ...]) -> Any:
     """`function(model, *rows)`, with the first axis of each result turned into `shape`.
 
     Eager calls add rows of NaN, which the function must pass over at little cost.
     """
-    m = len(rows[0])
-    size = m + -m % (1 << max(0, m.bit_length() - (2 if m < 2**16 else 4)))
+    m, size = len(rows[0]), rounded_up(len(rows[0]))
     if size == m or not may_pad(model, rows):
         return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), function(model, *rows))
     found = function(model, *(_with_nan(part, size) for part in rows))

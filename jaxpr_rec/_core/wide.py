@@ -14,7 +14,7 @@ from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, plat
 from jaxpr_rec._core.precise import Precise, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
-from jaxpr_rec._core.sizes import may_pad
+from jaxpr_rec._core.sizes import may_pad, rounded_up
 
 Function = Callable[..., Any]
 
@@ -89,7 +89,7 @@ def by_rows(function: Function) -> Function:
             return jax.tree.map(lambda a: a[:0], found)
         if not may_pad(model, rows):
             return run(model, rows, keywords)
-        size = min(1 << max(6, (m - 1).bit_length()), block_rows(rows.shape[1]))
+        size = min(max(64, rounded_up(m)), block_rows(rows.shape[1]))
         rows = jax.tree.map(np.asarray, rows)
         starts = range(0, m, size)
         starts = with_bar(starts, "Scoring") if len(starts) > 8 else starts  # type: ignore[assignment]

@@ -62,7 +62,8 @@ class Classifier(ClassifierMixin, Adapter):
         self._refuse_unsupported()
         X, y = validate_data(self, X, y)
         check_classification_targets(y)
-        self.classes_, index = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y)
+        index = np.searchsorted(self.classes_, y)
         if len(self.classes_) < 2:
             raise ValueError("y must hold at least two classes, but has one class.")
         with warnings.catch_warnings(record=True) as caught:
