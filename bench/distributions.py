@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize, special, stats
 
 import jaxpr_rec as pr
+from bench.bounds_study import by_getdist
 from bench.densities import normal
 from bench.trial import Peer, Trial, bounds_used
 
@@ -21,24 +22,15 @@ def on_a_domain(n, **domain):
 
 
 def bounded_grid(n):
-    """Each chooses its own bandwidth. Our integrated squared error may not exceed the peer's."""
-    import getdist
-
-    getdist.chains.print_load_details = False
+    """Each chooses its own bandwidth. bounds_study.py compares their accuracy."""
     x = np.c_[abs(normal(n, 1)), normal(n, 1, 1)]
-    across, up = np.meshgrid(np.linspace(0, 3, 60), np.linspace(-3, 3, 60), indexing="ij")
-    true = np.exp(-(across**2 + up**2) / 2) / np.pi
+    estimate = partial(fit, x, bounds=[(0, None), None])
 
-    def theirs():
-        samples = getdist.MCSamples(samples=x, names=["a", "b"], ranges={"a": (0, None)}, sampler="uncorrelated")
-        return samples.get2DDensity("a", "b", normalized=True)
+    def error(grid):
+        along = estimate().pdf(np.c_[grid.axes[0][::16], np.full(16, grid.axes[1][128])], "exact")
+        return float(abs(grid.pdf[::16, 128] - along).max() / (1e-4 * grid.pdf.max()))
 
-    def error(_):
-        found = fit(x, bounds=[(0, None), None]).pdf(np.stack([across, up], axis=-1)), theirs()(across, up, grid=False)
-        ours, peer = (((np.asarray(values) - true) ** 2).sum() for values in found)
-        return float(ours / peer)
-
-    return Trial(lambda: fit(x, bounds=[(0, None), None]).grid(256), error, {"getdist": Peer(theirs, target=1)})
+    return Trial(lambda: estimate().grid(256), error, {"getdist": Peer(partial(by_getdist, x), target=1)})
 
 
 def one_feature(n):

@@ -98,7 +98,7 @@ def regions(model: Any, x: Any, y: Any, ax: "Axes | None" = None, *, size: int =
     return ax
 
 
-def history(model: Any, ax: "Axes | None" = None, **style: Any) -> "Axes":
+def history(model: Any, ax: "Axes | None" = None, *, label: str | None = None, **style: Any) -> "Axes":
     """The criterion at each step of a fit that had `history=True`, with a curve for each lane of a `vmap`."""
     if getattr(model, "history", None) is None:
         raise ValueError("model has no history. Fit it with history=True.")
@@ -107,8 +107,7 @@ def history(model: Any, ax: "Axes | None" = None, **style: Any) -> "Axes":
         if curves is not None:
             curves = np.reshape(curves, (-1, curves.shape[-1]))
             is_taken = np.arange(curves.shape[1]) <= np.reshape(model.report.steps, (-1, 1))
-            lines = ax.plot(np.where(is_taken, curves, np.nan).T, **style | {"label": None})
-            lines[0].set_label(style.get("label", name))
+            ax.plot(np.where(is_taken, curves, np.nan).T, **style)[0].set_label(label or name)
     if validation is not None:
         ax.legend()
     ax.set(xlabel="step or epoch", ylabel="criterion")

@@ -58,7 +58,7 @@ class Network(Classifier):
         return _scores(self._bare(), x)
 
     def _bare(self) -> "Network":
-        return Network(None, self._frame, self._layers, self._is_present, None, self._activation)  # type: ignore[arg-type]
+        return Network(None, self._frame, self._layers, self._is_present, None, self._activation)
 
 
 def activation_of(activation: Any) -> Callable[[Array], Array]:
