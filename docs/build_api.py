@@ -1,6 +1,7 @@
 """Write api.md from the docstrings."""
 
 import inspect
+import re
 import textwrap
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def is_ours(thing):
 def call(name, function):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    return textwrap.fill(f"{name}{inspect.Signature(bare)}", 116, subsequent_indent="    ", break_on_hyphens=False)
+    line = re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(bare)}")
+    return textwrap.fill(line, 116, subsequent_indent="    ", break_on_hyphens=False)
 
 
 def described(heading, thing):

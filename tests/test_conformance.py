@@ -28,6 +28,7 @@ class Estimator:
     fit: Callable[..., Any]  # (x, h, weights) -> model, where h is a length in the units of x
     use: Callable[..., Any]  # (model, q) -> log densities
     has_queries: bool = True
+    has_bandwidth: bool = True
     counts_rows: bool = True  # whether integer weights are repeated rows, which leaving one out breaks
 
     def __call__(self, x=X, h=H, weights=W, q=Q):
@@ -36,6 +37,13 @@ class Estimator:
 
 def parzen(width=1, **options):
     return lambda x, h, weights: pr.density.fit_parzen(x, width * h, weights=weights, **options)
+
+
+def without_bandwidth(fit, counts_rows=True, **options):
+    def ignoring(x, h, weights):
+        return fit(x, weights=weights, **options)
+
+    return Estimator(ignoring, lambda model, q: model.logpdf(q), has_bandwidth=False, counts_rows=counts_rows)
 
 
 def sweep(x, h, weights):
@@ -47,6 +55,9 @@ ESTIMATORS = {
     "parzen-compact": Estimator(parzen(2, window="triweight", radial=True), lambda kde, q: kde.logpdf(q)),
     "leave-one-out": Estimator(parzen(), lambda kde, q: kde.loo_logpdf()[:30], has_queries=False, counts_rows=False),
     "sweep": Estimator(sweep, lambda found, q: found.scores, has_queries=False, counts_rows=False),
+    "neighbours": without_bandwidth(pr.density.fit_neighbors, counts_rows=False),
+    "series": without_bandwidth(pr.density.fit_series, terms=2),
+    "gaussian": without_bandwidth(pr.parametric.fit_gaussian),
 }
 
 
@@ -106,8 +117,7 @@ def test_bad_traced_values_spoil_their_own_lane(estimator):
     lanes = [
         (X, H, W, pr.Status.OK),
         (changed(X, 3, np.nan), H, W, pr.Status.BAD_SAMPLES),
-        (X, -H, W, pr.Status.BAD_BANDWIDTH),
-        (X, 0 * H, W, pr.Status.BAD_BANDWIDTH),
+        *[(X, h, W, pr.Status.BAD_BANDWIDTH) for h in (-H, 0 * H) if estimator.has_bandwidth],
         (X, H, changed(W, 3, -1), pr.Status.BAD_WEIGHTS),
         (X, H, 0 * W, pr.Status.BAD_WEIGHTS),
         (changed(X, 35, np.nan), H, changed(W, 35, 0), pr.Status.OK),
@@ -123,7 +133,7 @@ def test_bad_traced_values_spoil_their_own_lane(estimator):
     good = statuses == pr.Status.OK
     np.testing.assert_array_equal(status, statuses)
     assert np.isnan(values[~good]).all()
-    for slope in slopes:
+    for slope in slopes[:: 1 if estimator.has_bandwidth else 2]:
         assert np.isfinite(slope[good]).all()
         assert np.isnan(slope[~good]).reshape(sum(~good), -1).any(axis=1).all()
     assert_same(values[0], estimator())
@@ -151,8 +161,6 @@ def test_a_bad_query_spoils_its_own_row(estimator):
         ({"x": X[None]}, "x must have shape"),
         ({"x": X.astype(complex)}, "x must hold real numbers"),
         ({"x": [[1, 2], [3]]}, "x must be a rectangular array"),
-        ({"h": 0.0}, "bandwidths? must be positive"),
-        ({"h": np.nan}, "bandwidths? must be positive"),
         ({"weights": changed(W, 5, -1)}, r"weights .* row 5\b"),
         ({"weights": changed(W, 6, np.inf)}, r"weights .* row 6\b"),
         ({"weights": 0 * W}, "weights must leave"),
@@ -162,6 +170,13 @@ def test_a_bad_query_spoils_its_own_row(estimator):
 def test_bad_concrete_values_are_named(estimator, bad, complaint):
     with pytest.raises(ValueError, match=complaint):
         estimator(**bad)
+
+
+@each(lambda estimator: estimator.has_bandwidth)
+@pytest.mark.parametrize("h", [0.0, np.nan])
+def test_a_bad_bandwidth_is_named(estimator, h):
+    with pytest.raises(ValueError, match=r"bandwidths? must be positive"):
+        estimator(h=h)
 
 
 @each()

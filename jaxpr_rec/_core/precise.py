@@ -116,6 +116,12 @@ def on_device(tree: Any) -> Any:
     return jax.tree.map(lambda a: jax.device_put(_aligned_copy(a)) if isinstance(a, np.ndarray) else a, tree)
 
 
+def done_reading(arguments: Any, result: Any) -> Any:
+    """The result, once the user may change these arguments: JAX reads host arrays in place, after a call returns."""
+    is_on_host = any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in jax.tree.leaves(arguments))
+    return jax.block_until_ready(result) if is_on_host and is_concrete(result) else result
+
+
 def float_type() -> np.dtype:
     """float32, or float64 with `jax_enable_x64`."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))

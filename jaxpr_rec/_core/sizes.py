@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import is_eager
-from jaxpr_rec._core.precise import Precise, as_precise
+from jaxpr_rec._core.precise import Precise, as_precise, done_reading
 
 
 def may_pad(model: Any, rows: Any) -> bool:
@@ -30,7 +30,8 @@ def in_few_sizes(function: Callable[..., Any], model: Any, *rows: Precise, shape
     """
     m, size = len(rows[0]), rounded_up(len(rows[0]))
     if size == m or not may_pad(model, rows):
-        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), function(model, *rows))
+        found = done_reading((model, rows), function(model, *rows))
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), found)
     found = function(model, *(_with_nan(part, size) for part in rows))
     return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:m].reshape(*shape, *a.shape[1:])), found)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, platform
-from jaxpr_rec._core.precise import Precise, float_type, on_device, pack
+from jaxpr_rec._core.precise import Precise, done_reading, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
 from jaxpr_rec._core.sizes import may_pad, rounded_up
@@ -54,7 +54,7 @@ def wide(function: Function, *, surrogate: Function | None = None, lanes: int | 
     def call(*arguments: Any, **static: Any) -> Any:
         keywords, dtype = tuple(sorted(static.items())), float_type()
         if not any(map(_is_large_on_host, jax.tree.leaves(arguments))) or not is_eager(arguments):
-            return run(arguments, keywords, dtype)
+            return done_reading(arguments, run(arguments, keywords, dtype))
         with jax.enable_x64(True):
             arguments = jax.tree.map(_moved, arguments, is_leaf=lambda node: isinstance(node, Precise))
             return run(arguments, keywords, dtype)
@@ -88,7 +88,7 @@ def by_rows(function: Function) -> Function:
             found = call(model, jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), rows), **static)
             return jax.tree.map(lambda a: a[:0], found)
         if not may_pad(model, rows):
-            return run(model, rows, keywords)
+            return done_reading(rows, run(model, rows, keywords))
         size = min(max(64, rounded_up(m)), block_rows(rows.shape[1]))
         rows = jax.tree.map(np.asarray, rows)
         starts = range(0, m, size)

@@ -178,7 +178,7 @@ def _sums_from_host(data: Data, detail: Detail, size: int) -> tuple[Sums, Anchor
         sums, placed = jax.device_put((Sums(*map(np.zeros, shapes)), plain))
         for block in blocks(data.x.read(), dataclasses.replace(data, x=Precise(rest=data.x.rest)), size):
             # Waiting for the sums so far lets one block be made while another is summed, and no more pile up.
-            sums = _add_block(jax.block_until_ready(sums), block, placed, detail=detail)
+            sums = _add_block(jax.block_until_ready(sums), jax.device_put(block), placed, detail=detail)
     return Sums(*(as_precise(np.asarray(part), "sums") for part in sums)), anchors
 
 

@@ -41,3 +41,23 @@ def test_routes_and_shapes_are_those_of_the_queries():
     values, routes = kde.logpdf(jnp.asarray(q, jnp.int32), return_routes=True)
     assert values.shape == (5, 7) and routes.exact == 35
     np.testing.assert_allclose(values, jax.jit(kde.logpdf)(q), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: pr.density.fit_parzen(X, 0.5).logpdf(x),
+        lambda x: pr.nearest(X[:32], x)[0],
+        lambda x: pr.classify.fit_mse(x, Q[:, 0] > 0),
+        lambda x: pr.parametric.moments(x),
+    ],
+    ids=["queries", "samples", "classifier", "moments"],
+)
+def test_a_call_has_read_the_users_array_when_it_returns(call):
+    space = np.zeros(Q.size + 8)  # JAX reads an array in place when it starts on a 64-byte boundary
+    x = space[-space.ctypes.data % 64 // 8 :][: Q.size].reshape(Q.shape)
+    x[:], expected = Q, jax.block_until_ready(call(Q))
+    jnp.sort(jnp.arange(2**20)[::-1])  # for the call to queue behind
+    found = call(x)
+    x[:] = 0
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
