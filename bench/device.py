@@ -1,6 +1,6 @@
 """The device check: accuracy tests and timings on the default device, written to a JSON report.
 
-It needs only jax, numpy, scipy, tqdm, pytest and torch. Run it from the root of a checkout. Each part runs in a
+It needs only jax, optax, tqdm, pytest and torch. Run it from the root of a checkout. Each part runs in a
 process of its own with a time limit, so that one which hangs or aborts loses only its own figures.
 """
 

@@ -96,7 +96,7 @@ def overlap_table(function: Callable[..., Any], radius: float, d: int) -> tuple[
 
 def _line_overlap(function: Callable[..., Any], reach: float, steps: np.ndarray) -> np.ndarray:
     s = steps[:, None]
-    nodes, weights = _rule(panels=64)
+    nodes, weights = panel_rule(panels=64)
     # A window's corner or jump, if it has one inside, is usually at 0: split the range where either factor is there.
     edges = [-reach + 0 * s, np.clip(-s, -reach, reach - s), np.clip(0 * s, -reach, reach - s), reach - s]
     total = np.zeros(len(steps))
@@ -109,7 +109,7 @@ def _line_overlap(function: Callable[..., Any], reach: float, steps: np.ndarray)
 def _radial_overlap(function: Callable[..., Any], reach: float, steps: np.ndarray, d: int) -> np.ndarray:
     """Polar coordinates about one centre, over the half space that is nearer the other: there both are in reach."""
     s = steps[:, None, None]
-    (nodes, weights), (turns, turn_weights) = _rule(panels=16), _rule(panels=6)
+    (nodes, weights), (turns, turn_weights) = panel_rule(panels=16), panel_rule(panels=6)
     # The square removes the root singularity of the angle's range at r = s/2.
     r = s / 2 + (reach - s / 2) * nodes[:, None] ** 2
     widest = np.arccos(np.minimum(s / (2 * r), 1))
@@ -120,7 +120,7 @@ def _radial_overlap(function: Callable[..., Any], reach: float, steps: np.ndarra
     return (around * along) @ (weights * nodes)
 
 
-def _rule(panels: int) -> tuple[np.ndarray, np.ndarray]:
+def panel_rule(panels: int) -> tuple[np.ndarray, np.ndarray]:
     """Composite Gauss-Legendre nodes and weights on [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(8)
     return ((np.arange(panels)[:, None] + (nodes + 1) / 2) / panels).ravel(), np.tile(weights, panels) / (2 * panels)
@@ -138,7 +138,7 @@ def mass_table(function: Callable[..., Any], radius: float, power: int) -> tuple
         shares = np.log(_evaluate(function, probes) + _evaluate(function, -probes)) + (power + 1) * np.log(probes)
         scale, end = probes[shares.argmax()], min(radius, 1.05 * probes[shares > shares.max() - 45][-1])
         edges = scale * np.sinh(np.linspace(-1, 1, 2**15 + 1) * np.arcsinh(end / scale))
-        nodes, weights = _rule(panels=1)
+        nodes, weights = panel_rule(panels=1)
         u = edges[:-1, None] + np.diff(edges)[:, None] * nodes
         logs = np.log(_evaluate(function, u)) + power * np.log(abs(u))
     masses = np.diff(edges) * (np.exp(logs - logs.max()) @ weights)

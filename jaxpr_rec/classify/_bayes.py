@@ -22,7 +22,7 @@ from jaxpr_rec._core.settings import Settings, make_settings
 from jaxpr_rec._core.wide import first_fault, wide
 from jaxpr_rec._solve.linalg import safe_sqrt
 from jaxpr_rec._solve.scatter import scatter_inside
-from jaxpr_rec.classify._decision import BayesRule, Decision, _arrays, decision_settings
+from jaxpr_rec.classify._decision import BayesRule, Decision, decision_settings, with_module
 from jaxpr_rec.density import fit_parzen, select_bandwidth
 
 _LEAST_PADDED = 64  # rows, so that all small classes share one compiled program
@@ -46,7 +46,7 @@ class Bayes(BayesRule):
         return self._n_features
 
     def _log_joint(self, x: Precise) -> Any:
-        xp, *columns = _arrays(*_each(lambda density: density.logpdf(_plain(x)), self._densities, x))
+        xp, *columns = with_module(*_each(lambda density: density.logpdf(_plain(x)), self._densities, x))
         return _less_evidence(self._decision.joint(_less_top(xp.stack(columns, axis=-1), self._decision)))
 
     def _left_out_scores(self, data: Data) -> Array | None:
@@ -92,7 +92,7 @@ def fit_bayes(
     report, decision = _decide(data, make_settings(**decision_settings(priors, loss, len(labels))))
     if density is None:
         shared, dropped, floored = _shared_bandwidth(data)
-        density = partial(_parzen, shared=shared, is_shared=_arrays(dropped)[1] + _arrays(floored)[1] > 0)
+        density = partial(_parzen, shared=shared, is_shared=with_module(dropped)[1] + with_module(floored)[1] > 0)
         report = dataclasses.replace(report, dropped=dropped, floored=floored)
     # The library's own estimators ignore padding. A user's may not expect weights that were not given.
     is_ours = getattr(getattr(density, "func", density), "__module__", "").startswith("jaxpr_rec.")
@@ -164,7 +164,7 @@ def _samples(data: Data, places: Sequence[Any]) -> list[tuple[Precise, Any]]:
     n = len(data.x)
     if data.weights is None and is_concrete(places) and all((rows < n).all() for rows in places):
         return [(data.x[rows], None) for rows in places]
-    xp, weights, *places = _arrays(np.ones(n, np.float32) if data.weights is None else data.weights.read(), *places)
+    xp, weights, *places = with_module(np.ones(n, np.float32) if data.weights is None else data.weights.read(), *places)
     x = data.x if xp is np else on_device(data.x)
     live = np.flatnonzero(weights > 0) if xp is np else jnp.flatnonzero(weights > 0, size=n)
     samples = []
@@ -198,13 +198,13 @@ def _signature(item: Any) -> Any:
 
 def _less_top(log_densities: Any, decision: Decision) -> Any:
     """Far from all samples the logs are so large that float32 would lose the priors in adding them."""
-    xp, log_densities, log_priors = _arrays(log_densities, decision.log_priors)
+    xp, log_densities, log_priors = with_module(log_densities, decision.log_priors)
     top = xp.where(log_priors > -np.inf, log_densities, -np.inf).max(axis=-1, keepdims=True)
     return log_densities - xp.where(top > -np.inf, top, 0)
 
 
 def _less_evidence(joint: Any) -> Any:
-    xp, joint = _arrays(joint)
+    xp, joint = with_module(joint)
     return joint - xp.log(xp.exp(joint).sum(axis=-1, keepdims=True))
 
 

@@ -46,30 +46,30 @@ class Decision:
     def of(cls, settings: Settings, class_weights: Array) -> "Decision":
         """For use inside `in_float64`."""
         priors = jnp.where(class_weights > 0, settings.get("priors", class_weights), 0)
-        return cls(_log_shares(priors), settings["loss"], settings["priors"] is None)
+        return cls(log_shares(priors), settings["loss"], settings["priors"] is None)
 
     def joint(self, log_likelihoods: Any) -> Any:
         """log P_i + log p(x|i). Where every class has density 0, the priors decide alone."""
-        xp, log_likelihoods, log_priors = _arrays(log_likelihoods, self.log_priors)
+        xp, log_likelihoods, log_priors = with_module(log_likelihoods, self.log_priors)
         log_likelihoods = xp.where(log_priors == -np.inf, -np.inf, log_likelihoods)
         return xp.where((log_likelihoods == -np.inf).all(axis=-1, keepdims=True), 0, log_likelihoods) + log_priors
 
     def log_stakes(self) -> Any:
         """With two classes a loss acts as a factor on each prior: what mistaking that class costs. Otherwise 0."""
-        xp, log_priors, loss = _arrays(self.log_priors, self.loss)
+        xp, log_priors, loss = with_module(self.log_priors, self.loss)
         if loss is None or loss.shape[-1] > 2:
             return xp.zeros_like(log_priors)
         return xp.log(loss[..., ::-1, :].diagonal(0, -2, -1) - loss.diagonal(0, -2, -1))
 
     def without_stakes(self, scores: Any) -> Any:
-        _, scores, log_stakes = _arrays(scores, self.log_stakes())
+        _, scores, log_stakes = with_module(scores, self.log_stakes())
         return scores - log_stakes
 
     def scores(self, joint: Any) -> Any:
         """Discriminants whose largest has the least risk."""
         if self.loss is None:
             return joint
-        xp, joint, log_priors, loss = _arrays(joint, self.log_priors, self.loss)
+        xp, joint, log_priors, loss = with_module(joint, self.log_priors, self.loss)
         if len(loss) == 2:
             return joint + self.log_stakes()
         regrets = loss - loss.diagonal()
@@ -81,7 +81,7 @@ class Decision:
         members = jax.nn.one_hot(data.index, data.n_classes, dtype=float) * data.row_weights()[:, None]
         is_present = (members > 0).sum(axis=0) > (members > 0)
         priors = members.sum(axis=0) - members if self.is_estimated else jnp.exp(self.log_priors.astype(float))
-        without = dataclasses.replace(self, log_priors=_log_shares(jnp.where(is_present, priors, 0)))
+        without = dataclasses.replace(self, log_priors=log_shares(jnp.where(is_present, priors, 0)))
         return without.scores(without.joint(log_likelihoods))
 
 
@@ -105,7 +105,7 @@ class BayesRule(Classifier):
     @property
     def priors(self) -> Any:
         """P_i, (c,), which add up to 1."""
-        xp, log_priors = _arrays(self._decision.log_priors)
+        xp, log_priors = with_module(self._decision.log_priors)
         return xp.exp(log_priors)
 
     def predict_proba(self, x: Any) -> Array:
@@ -121,7 +121,7 @@ class BayesRule(Classifier):
 
     def log_likelihood_ratio(self, x: Any, pair: tuple[int, int] | None = None) -> Array:
         """log p(x|second) - log p(x|first). With more than two classes, `pair` gives their places in `classes`."""
-        _, joint, log_priors = _arrays(self._joint_at(x), self._decision.log_priors)
+        _, joint, log_priors = with_module(self._joint_at(x), self._decision.log_priors)
         first, second = as_pair(pair, len(log_priors))
         return jax.device_put(joint[..., second] - joint[..., first] - (log_priors[second] - log_priors[first]))
 
@@ -142,26 +142,26 @@ class BayesRule(Classifier):
 
     def _joint_at(self, x: Any) -> Any:
         rows, shape = self._rows(x)
-        return _arrays(self._unlabelled()._log_joint(rows))[1].reshape(*shape, len(self._labels))
+        return with_module(self._unlabelled()._log_joint(rows))[1].reshape(*shape, len(self._labels))
 
 
-def _arrays(*arrays: Any) -> tuple[Any, ...]:
+def with_module(*arrays: Any) -> tuple[Any, ...]:
     """A module, and the arrays as its own. NumPy where it can be, because it compiles nothing for a new shape."""
     xp: Any = np if is_concrete(arrays) else jnp
     return xp, *(None if array is None else xp.asarray(array) for array in arrays)
 
 
-def _log_shares(weights: Array) -> Array:
+def log_shares(weights: Array) -> Array:
     shares = weights / weights.sum(axis=-1, keepdims=True)
     return jnp.where(shares == 0, -np.inf, jnp.log(jnp.where(shares == 0, 1, shares)))
 
 
 def _posterior(joint: Any) -> Any:
-    xp, joint = _arrays(joint)
+    xp, joint = with_module(joint)
     odds = xp.exp(joint - joint.max(axis=-1, keepdims=True))
     return odds / odds.sum(axis=-1, keepdims=True)
 
 
 def _expected(loss: Any, joint: Any) -> Any:
-    xp, loss, posterior = _arrays(loss, _posterior(joint))
+    xp, loss, posterior = with_module(loss, _posterior(joint))
     return posterior @ loss.T if xp is np else jnp.matmul(posterior, loss.T, precision="highest")

@@ -10,7 +10,7 @@ from jaxpr_rec._core.checks import Check, one_of, require
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.report import Status
 from jaxpr_rec.classify._network import LOSSES, forward
-from jaxpr_rec.classify._steps import _floats, _product
+from jaxpr_rec.classify._steps import as_floats, full_product
 
 
 def logistic_step(a: Any, Y: Any, rate: Any) -> Array:
@@ -19,9 +19,9 @@ def logistic_step(a: Any, Y: Any, rate: Any) -> Array:
     >>> print(pr.classify.logistic_step([0, 0], [[1, 2], [-1, -5]], 1.0))
     [ 0.  -1.5]
     """
-    a, Y = _floats(a, Y)
+    a, Y = as_floats(a, Y)
     Y = jnp.atleast_2d(Y)
-    return a + rate * _product(jax.nn.sigmoid(-_product(Y, a)), Y)
+    return a + rate * full_product(jax.nn.sigmoid(-full_product(Y, a)), Y)
 
 
 def softmax_step(A: Any, Y: Any, labels: Any, rate: Any) -> Array:
@@ -33,11 +33,11 @@ def softmax_step(A: Any, Y: Any, labels: Any, rate: Any) -> Array:
     [[ 0.5  1. ]
      [-0.5 -1. ]]
     """
-    A, Y = _floats(A, Y)
+    A, Y = as_floats(A, Y)
     Y = jnp.atleast_2d(Y)
     labels, poison = _checked(labels, len(Y), len(A))
-    errors = jax.nn.one_hot(labels, len(A), dtype=A.dtype) - jax.nn.softmax(_product(Y, A.T))
-    return A + rate * poison * _product(errors.T, Y)
+    errors = jax.nn.one_hot(labels, len(A), dtype=A.dtype) - jax.nn.softmax(full_product(Y, A.T))
+    return A + rate * poison * full_product(errors.T, Y)
 
 
 def backpropagation_step(
@@ -52,7 +52,7 @@ def backpropagation_step(
     [[1.]] [0.5]
     """
     one_of("loss", loss, LOSSES)
-    x, *arrays = _floats(x, *(array for layer in layers for array in layer))
+    x, *arrays = as_floats(x, *(array for layer in layers for array in layer))
     layers, x = list(zip(arrays[::2], arrays[1::2])), x.reshape(-1, len(arrays[0])) if x.ndim < 2 else x
     is_present = jnp.ones(max(2, len(arrays[-1])), bool)
     labels, poison = _checked(labels, len(x), len(is_present))

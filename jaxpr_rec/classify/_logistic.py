@@ -25,7 +25,7 @@ from jaxpr_rec._solve.order import Visits
 from jaxpr_rec._solve.scatter import Frame, scatter_inside
 from jaxpr_rec.classify._entropy import Regression
 from jaxpr_rec.classify._linear import History, Linear, as_augmented, in_frame, in_units, initial_setting, machine
-from jaxpr_rec.classify._mse import _refuse_unused
+from jaxpr_rec.classify._mse import refuse_unused
 from jaxpr_rec.classify._newton import (
     exactly,
     in_float32,
@@ -87,8 +87,8 @@ def fit_logistic(
     Cox (1958), The regression analysis of binary sequences.
     """
     one_of("solver", solver, _DEFAULTS)
-    _refuse_unused(solver, "gradient minibatch", rate=rate, optimizer=optimizer, standardize=None if standardize else 0)
-    _refuse_unused(solver, "minibatch", batch_size=batch_size, key=key)
+    refuse_unused(solver, "gradient minibatch", rate=rate, optimizer=optimizer, standardize=None if standardize else 0)
+    refuse_unused(solver, "minibatch", batch_size=batch_size, key=key)
     require_optimizer(optimizer, rate)
     data, labels = labelled(x, y, weights, n_classes)
     settings = make_settings(

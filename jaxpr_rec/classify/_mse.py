@@ -85,10 +85,10 @@ def fit_mse(
     Widrow and Hoff (1960), Adaptive switching circuits.
     """
     one_of("solver", solver, _DEFAULTS)
-    _refuse_unused(solver, "gradient lms", rate=rate, steps=steps, tolerance=tolerance, initial=initial)
-    _refuse_unused(solver, "gradient lms", history=history or None)
-    _refuse_unused(solver, "gradient", optimizer=optimizer)
-    _refuse_unused(solver, "lms", decay=decay, key=key)
+    refuse_unused(solver, "gradient lms", rate=rate, steps=steps, tolerance=tolerance, initial=initial)
+    refuse_unused(solver, "gradient lms", history=history or None)
+    refuse_unused(solver, "gradient", optimizer=optimizer)
+    refuse_unused(solver, "lms", decay=decay, key=key)
     require_optimizer(optimizer)
     if rate is not None and isinstance(optimizer, optax.GradientTransformation):
         raise ValueError("This optimizer has its own rate. Leave rate out, or pass a function such as optax.adam.")
@@ -150,7 +150,7 @@ class _Problem(NamedTuple):
     rescale: Callable[[Array], Array]  # from the mean of (A y - t) y to how far Ya is from its optimum, over |b|
 
 
-def _refuse_unused(solver: str, solvers: str, **options: Any) -> None:
+def refuse_unused(solver: str, solvers: str, **options: Any) -> None:
     for name, value in options.items():
         if value is not None and solver not in solvers.split():
             raise ValueError(f"{name} is for solver={' or '.join(map(repr, solvers.split()))}, not {solver!r}.")

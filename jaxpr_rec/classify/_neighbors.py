@@ -15,7 +15,7 @@ from jaxpr_rec._core.report import Report
 from jaxpr_rec._core.settings import Settings, make_settings
 from jaxpr_rec._core.wide import first_fault, spoiled, wide
 from jaxpr_rec._pairs.balls import Neighborhood, at_queries, balls, others_weight, relative_weights
-from jaxpr_rec.classify._decision import BayesRule, Decision, _log_shares, decision_settings
+from jaxpr_rec.classify._decision import BayesRule, Decision, decision_settings, log_shares
 
 
 @pytree
@@ -87,7 +87,7 @@ def _log_shares_of_vote(votes: Array, class_weights: Array, decision: Decision) 
     """Estimated priors cancel, and are left out so that equal votes stay exactly equal."""
     if not decision.is_estimated:
         votes = votes / jnp.where(class_weights > 0, class_weights, 1) * jnp.exp(decision.log_priors.astype(float))
-    logs = _log_shares(votes)
+    logs = log_shares(votes)
     return logs - jax.nn.logsumexp(logs, axis=-1, keepdims=True)  # which makes that of a unanimous vote exactly 0
 
 

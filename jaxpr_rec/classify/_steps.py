@@ -34,7 +34,7 @@ def linear_machine_step(A: Any, y: Any, label: Any, rate: Any = 1.0, margin: Any
 
     Here y is one augmented sample with its sign unchanged, and `label` is the row of its class.
     """
-    A, y = _floats(A, y)
+    A, y = as_floats(A, y)
     lead, rows = contest((A * y).sum(axis=1), label)
     return A + gain("fixed", lead, None, rate, margin) * rows[:, None] * y
 
@@ -44,19 +44,19 @@ def mse_step(a: Any, Y: Any, b: Any, rate: Any) -> Array:
 
     For k targets at once, a is (k, 1 + d) and b has k along its last axis.
     """
-    a, Y, b = _floats(a, Y, b)
+    a, Y, b = as_floats(a, Y, b)
     if Y.ndim == 1:
         return a + (rate * (b - (a * Y).sum(axis=-1)))[..., None] * Y
-    return a + rate * _product((b - _product(Y, a.T)).T, Y)
+    return a + rate * full_product((b - full_product(Y, a.T)).T, Y)
 
 
 def ho_kashyap_step(Y: Any, b: Any, rate: Any = 0.5) -> tuple[Array, Array]:
     """The weights a = Y⁺b, and the next margins b + η (e + |e|) with e = Ya - b."""
-    Y, b = _floats(Y, b)
+    Y, b = as_floats(Y, b)
     lengths = jnp.linalg.norm(Y, axis=0).clip(jnp.finfo(Y.dtype).tiny)
     # The default cut-off grows with the number of rows, until it drops directions that matter.
     a = jnp.linalg.lstsq(Y / lengths, b, rcond=Y.shape[1] * jnp.finfo(Y.dtype).eps)[0] / lengths
-    return a, raised_margins(b, _product(Y, a) - b, rate, b)
+    return a, raised_margins(b, full_product(Y, a) - b, rate, b)
 
 
 def gain(increment: str, lead: Array, square: Any, rate: Any, margin: Any) -> Array:
@@ -82,18 +82,18 @@ def raised_margins(b: Array, errors: Array, rate: Any, least: Any) -> Array:
 
 
 def _corrected(increment: str, a: Any, Y: Any, rate: Any, margin: Any) -> Array:
-    a, Y = _floats(a, Y)
+    a, Y = as_floats(a, Y)
     if a.ndim != 1 or Y.shape[-1:] != a.shape or Y.ndim > (1 if increment == "absolute" else 2):
         allowed = f"{a.shape}" if increment == "absolute" else f"{a.shape} or (n, {a.size})"
         raise ValueError(f"a must be a vector and Y must have shape {allowed}, not {a.shape} and {Y.shape}.")
     Y = jnp.atleast_2d(Y)
-    return a + _product(gain(increment, _product(Y, a), (Y**2).sum(axis=1), rate, margin), Y)
+    return a + full_product(gain(increment, full_product(Y, a), (Y**2).sum(axis=1), rate, margin), Y)
 
 
-def _floats(*values: Any) -> list[Array]:
+def as_floats(*values: Any) -> list[Array]:
     arrays = [jnp.asarray(value) for value in values]
     return [array.astype(jnp.result_type(jnp.float32, *arrays)) for array in arrays]
 
 
-def _product(a: Array, b: Array) -> Array:
+def full_product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")

@@ -125,7 +125,7 @@ def make_domain(mixture: Mixture, bounds: Any, period: Any) -> tuple[Mixture, Do
     if bounds is None and period is None:
         return mixture, None
     d = mixture.samples.shape[1]
-    domain = Domain(*_as_bounds(bounds, d), _as_periods(period, d))
+    domain = Domain(*lows_and_highs(bounds, d), _as_periods(period, d))
     if domain.is_open:
         return mixture, None
     for k, _ in domain.walls:
@@ -174,7 +174,7 @@ def _as_number(given: Any, name: str, *absent: float) -> Precise | None:
     return None if is_concrete(number) and float(number.read()) in absent else number
 
 
-def _as_bounds(bounds: Any, d: int) -> tuple[Numbers, Numbers]:
+def lows_and_highs(bounds: Any, d: int) -> tuple[Numbers, Numbers]:
     given = [None, None] if bounds is None else _entries(bounds) or []
     is_shared = all(_entries(entry) is None for entry in given) and any(entry is not None for entry in given)
     if all(entry is None for entry in given) and len(given) in (2, d):

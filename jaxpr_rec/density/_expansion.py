@@ -15,7 +15,7 @@ from jaxpr_rec._core.data import Data, make_data, rows_check
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, on_device
 from jaxpr_rec._core.pytree import pytree, static
-from jaxpr_rec._core.quadrature import _rule
+from jaxpr_rec._core.quadrature import panel_rule
 from jaxpr_rec._core.report import FitReport, Status
 from jaxpr_rec._core.settings import Range, Settings, make_settings
 from jaxpr_rec._core.wide import by_rows, spoiled, wide
@@ -110,7 +110,7 @@ class OnlineDensity(Expansion):
     def _integral(self, integrand: Callable[[Array, Array], Array]) -> Array:
         """Over the bounds, of what `integrand` sums from φ at some nodes and their weights."""
         (low, high), d = self._settings["bounds"].T, self.n_features
-        nodes, weights = _rule(nodes_per_axis(d) // 8)
+        nodes, weights = panel_rule(nodes_per_axis(d) // 8)
         points = jnp.stack(jnp.meshgrid(*[jnp.asarray(nodes)] * d, indexing="ij"), axis=-1).reshape(-1, d)
         weights = functools.reduce(jnp.outer, [jnp.asarray(weights)] * d).ravel() * (high - low).prod()
         rule = Data(Precise(low + (high - low) * points), Precise(weights), None, Status.OK)

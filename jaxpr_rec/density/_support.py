@@ -14,7 +14,7 @@ from jaxpr_rec._core.pytree import is_concrete, pytree
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.settings import Range, Settings
 from jaxpr_rec._solve.linalg import safe_sqrt
-from jaxpr_rec.density._domain import _as_bounds
+from jaxpr_rec.density._domain import lows_and_highs
 
 _ROUNDS = 6
 _FAR = 4.5  # deviations, beyond which a sample has no say in the location and the scale
@@ -26,7 +26,7 @@ def as_bounds(bounds: Any, d: int) -> Precise | None:
     """(d, 2), from one pair for all axes or one for each. None stands for an open end, or for two."""
     if bounds is None:
         return None
-    lows, highs = _as_bounds(bounds, d)
+    lows, highs = lows_and_highs(bounds, d)
     pairs = [[-math.inf if a is None else a.read(), math.inf if b is None else b.read()] for a, b in zip(lows, highs)]
     return as_precise(pairs, "bounds")
 

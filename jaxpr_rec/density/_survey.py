@@ -21,7 +21,7 @@ from jaxpr_rec.density._column import NORMAL_WIDTH, Column, column
 from jaxpr_rec.density._neighbourhood import by_likelihood
 from jaxpr_rec.density._reference import effective_size, moments, scott, silverman_factor
 from jaxpr_rec.density._sketch import SKETCH_ROWS, Sketch, merged, sketch
-from jaxpr_rec.density._ties import _SMOOTH
+from jaxpr_rec.density._ties import SMOOTH
 
 BY_MOMENTS = ("scott", "silverman")
 BY_QUARTILES = ("nrd0", "nrd")
@@ -44,7 +44,7 @@ class Survey(NamedTuple):
 
     def least(self, columns: Column) -> Array:
         """Narrower bandwidths would show the rounding. A discrete axis among others may have as little as Scott's."""
-        least = _SMOOTH * columns.step
+        least = SMOOTH * columns.step
         if self.reference is None:
             return least
         least = least if len(least) == 1 else jnp.minimum(least, self.reference)
@@ -96,7 +96,7 @@ def without_compiling(mixture: Mixture, rule: str) -> float | None:
         values = values.astype(np.float64)
         axis = column(values, shares, n, False)
         bins = _spectrum.binned(values, shares, axis, _spectrum.node_count(n))
-        return np.maximum(_by_spectrum(rule, n, bins, axis), _SMOOTH * axis.step)
+        return np.maximum(_by_spectrum(rule, n, bins, axis), SMOOTH * axis.step)
 
 
 def _select(found: Survey, bins: Callable[[Column], Array], rule: str, counts: bool, is_large: bool) -> Array:

@@ -21,7 +21,7 @@ from jaxpr_rec._pairs.problem import clean_samples, middle, relative
 from jaxpr_rec.density._scoring import Rows
 
 _SAME = 1e-9  # of the smallest bandwidth: rows that differ by less differ by arithmetic noise
-_SMOOTH = 0.6  # of the rounding step: a window with a smaller standard deviation shows the rounding as ripples
+SMOOTH = 0.6  # of the rounding step: a window with a smaller standard deviation shows the rounding as ripples
 
 
 # How far below and above the tie-free optimum a peak of the plain score counts as the same one.
@@ -170,7 +170,7 @@ def is_too_narrow(window: Window, steps: Array, bandwidths: Array) -> Array:
     """Which of the (b, d) bandwidths would resolve the rounding."""
     d = len(steps)
     deviation = window.deviation(d)
-    narrow = bandwidths * (deviation if deviation < np.inf else 1) < _SMOOTH * steps
+    narrow = bandwidths * (deviation if deviation < np.inf else 1) < SMOOTH * steps
     # Multiples of one bandwidth are held up by their finest axis. Where axes vary freely, each can collapse alone.
     ratios = bandwidths / bandwidths[0]
     return jnp.where((jnp.abs(ratios / ratios[:, :1] - 1) < 1e-4).all(), narrow.all(axis=1), narrow.any(axis=1))
