@@ -114,6 +114,9 @@ def test_what_each_discriminant_analysis_has_of_its_own():
 def test_logistic_regression(y):
     options = {"C": 0.3, "class_weight": "balanced", "solver": "newton-cg", "tol": 1e-9}
     assert_agree(both("LogisticRegression", y, WEIGHTS, **options), "coef_ intercept_ decision_function predict_proba")
+    assert_agree(
+        [ours.LogisticRegression(**given).fit(X, y, WEIGHTS) for given in ({"C": 0.25}, {"alpha": 4})], "coef_"
+    )
 
 
 @pytest.mark.parametrize("y", [NAMES, Y == 1], ids=["three", "two"])

@@ -20,6 +20,7 @@ class LogisticRegression(Weighted, Deciding, Probabilistic):
     penalty: str | None = only("l2", None)
     _: KW_ONLY
     C: float = 1.0
+    alpha: float = 1.0  # 1/C, which takes its place from scikit-learn 1.10
     l1_ratio: float | None = only(0.0, None)
     dual: bool = only(False)
     tol: float = 1e-4
@@ -34,12 +35,14 @@ class LogisticRegression(Weighted, Deciding, Probabilistic):
     n_jobs: int | None = None
 
     def _fit(self, X: np.ndarray, index: np.ndarray, weights: Any) -> None:
+        if self.C != 1 and self.alpha != 1:
+            raise ValueError("Give C or alpha, not both.")
         self.model_ = model = classify.fit_logistic(
             X,
             index,
             weights=self._by_class(self.class_weight, index, weights),
             n_classes=len(self.classes_),
-            C=np.inf if self.penalty is None else self.C,
+            C=np.inf if self.penalty is None or self.alpha == 0 else self.C / self.alpha,
             steps=self.max_iter,
             tolerance=max(self.tol**2, 1e-14),  # `tol` is of the gradient, and what a step gains goes with its square
         )
