@@ -23,10 +23,11 @@ def timed(what, function):
 
 image = load_sample_image("china.jpg")
 colours = image.reshape(-1, 3)  # 273,280 rows of uint8
-held_out, train = np.split(np.random.default_rng(0).permutation(colours), [5_000])
+held_out, train = np.split(np.random.default_rng(0).permutation(colours), [2_000])
 
-bandwidths = np.geomspace(0.5, 8, 9)
-sweep = timed("Sweep 9 bandwidths, compiling too", lambda: pr.density.sweep(train, bandwidths, held_out=held_out))
+bandwidths = np.geomspace(0.5, 4, 7)
+# For one sweep of so few rows, the fast ways would take longer to compile than all pairs take to sum.
+sweep = timed("Sweep 7 bandwidths", lambda: pr.density.sweep(train, bandwidths, held_out=held_out, method="exact"))
 print(f"Best bandwidth: {sweep.best:.2f} ({sweep.report.message})")
 
 kde = pr.density.fit_parzen(colours, sweep.best)
