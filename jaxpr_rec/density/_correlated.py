@@ -11,7 +11,7 @@ from jax.scipy.special import ndtr, ndtri
 from jaxpr_rec.density._domain import kronecker
 from jaxpr_rec.density._folding import Frame
 
-_NODES, _LEAST_FOR_EACH_SAMPLE, _AT_ONCE = 2**18, 16, 2**16
+_NODES, _LEAST_FOR_EACH_SAMPLE, _AT_ONCE = 2**20, 16, 2**16
 
 
 def masses(frame: Frame, matrix: Array, shares: Array, starts: Array, ends: Array) -> Array:
