@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from jaxpr_rec._core.meshes import is_in_host_memory
 from jaxpr_rec._core.precise import Precise, as_precise
 from jaxpr_rec._core.pytree import is_concrete
 from jaxpr_rec._core.report import Status
@@ -117,5 +118,4 @@ def as_column(values: Any, n: int, name: str) -> Precise | None:
 def _inspect(value: Precise) -> Any:
     """The values where they are cheapest to test: NumPy for what is in host memory already."""
     array = value.read()
-    devices: Any = array.sharding.device_set if isinstance(array, jax.Array) else ()
-    return np.asarray(array) if [device.platform for device in devices] == ["cpu"] else array
+    return np.asarray(array) if isinstance(array, jax.Array) and is_in_host_memory(array) else array

@@ -26,6 +26,12 @@ def is_spread(tree: Any) -> bool:
     return bool(free_axes(mesh_of([jax.typeof(leaf) for leaf in on_devices])))
 
 
+def is_in_host_memory(leaf: Any) -> bool:
+    """Whether NumPy can read it where it lies."""
+    devices: Any = leaf.sharding.device_set if isinstance(leaf, jax.Array) else None
+    return devices is None or [device.platform for device in devices] == ["cpu"]
+
+
 def without_explicit_axes(mesh: AbstractMesh) -> AbstractMesh:
     """The mesh with the compiler in charge of its Explicit axes, on which sorts, gathers and scans would raise."""
     return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)) if mesh.explicit_axes else mesh

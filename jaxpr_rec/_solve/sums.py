@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.data import Data
-from jaxpr_rec._core.meshes import is_spread
+from jaxpr_rec._core.meshes import is_in_host_memory, is_spread
 from jaxpr_rec._core.opaque import is_eager
 from jaxpr_rec._core.precise import Precise, as_precise
 from jaxpr_rec._core.wide import block_rows, padded, wide
@@ -40,7 +40,7 @@ class Sums(NamedTuple):
 def summarize(data: Data, detail: Detail, finish: Callable[..., Any], *more: Any) -> Any:
     """`finish(sums, anchors, status, *more)` in float64. Call it from plain Python. Host data is never copied whole."""
     size = block_rows(data.x.shape[1])
-    if len(data.x) <= size or not is_eager(data) or not all(map(_is_in_host_memory, jax.tree.leaves(data))):
+    if len(data.x) <= size or not is_eager(data) or not all(map(is_in_host_memory, jax.tree.leaves(data))):
         return _at_once(data, *more, detail=detail, finish=finish)
     return _finished(*_sums_from_host(jax.tree.map(np.asarray, data), detail, size), data.status, *more, finish=finish)
 
@@ -146,11 +146,6 @@ def _tiles(order: Any, counts: Any, tile: int, xp: Any) -> tuple[Any, Any]:
     ranks = (places - (ends + -counts // tile)[owners])[:, None] * tile + xp.arange(tile)
     rows = order[((xp.cumsum(counts) - counts)[owners, None] + ranks).clip(0, len(order) - 1)]
     return rows, ranks < counts[owners, None]
-
-
-def _is_in_host_memory(leaf: Any) -> bool:
-    devices: Any = leaf.sharding.device_set if isinstance(leaf, jax.Array) else None
-    return devices is None or [device.platform for device in devices] == ["cpu"]
 
 
 def _anchors_on_host(data: Data) -> Anchors:

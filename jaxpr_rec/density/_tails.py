@@ -11,7 +11,7 @@ from jax.scipy.special import ndtri
 from numpy.polynomial import Polynomial
 
 from jaxpr_rec._core import quadrature
-from jaxpr_rec._core.windows import COSINE, EXPONENTIAL, GAUSSIAN, WINDOWS, Window, horner, linear_curve
+from jaxpr_rec._core.windows import COSINE, EXPONENTIAL, GAUSSIAN, Window, horner, linear_curve
 
 
 class _Table(NamedTuple):
@@ -25,7 +25,7 @@ def between(window: Window, start: Any, end: Array) -> Array:
     """The mass from `start`, or from -∞ if that is None, to `end`."""
     if start is None:
         return _below(window, end)
-    if _is_built_in(window):  # the far side of a symmetric window is the near side of its mirror image
+    if window.is_built_in:  # the far side of a symmetric window is the near side of its mirror image
         flip = start + end > 0
         start, end = jnp.where(flip, -end, start), jnp.where(flip, -start, end)
     return _below(window, end) - _below(window, start)
@@ -35,7 +35,7 @@ def reach(window: Window, tail: float) -> float:
     """The |u| beyond which at most this mass lies on either side."""
     if window is GAUSSIAN or window is EXPONENTIAL:
         return math.sqrt(-2 * math.log(tail)) if window is GAUSSIAN else -math.log(tail)
-    if _is_built_in(window):
+    if window.is_built_in:
         return window.radius
     _, edges, below, above = _table(window, 0)
     return float(max(-edges[below <= tail][-1], edges[above <= tail][0]))
@@ -49,14 +49,10 @@ def invert(window: Window, chance: Array, power: int = 0) -> Array:
     return jnp.interp(chance, table.below, table.edges)
 
 
-def _is_built_in(window: Window) -> bool:
-    return WINDOWS.get(window.name) is window
-
-
 def _below(window: Window, u: Array) -> Array:
     if window is GAUSSIAN:
         return lax.erfc(u * -math.sqrt(0.5)) / 2
-    if not _is_built_in(window):
+    if not window.is_built_in:
         return _from_table(_table(window, 0), u)
     size = jnp.where(u < 0, -u, u)
     inside = jnp.where(size < window.radius, window.radius - size, 0)
