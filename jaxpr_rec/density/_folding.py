@@ -29,8 +29,9 @@ from jaxpr_rec.density._kernels import Kernels
 
 FAR = 1e100  # in place of infinity, which has no slope
 
-_DEPTH, _BREADTH = 3.0, 2.5  # of the region that gives the slope at a bound, in standard deviations of the window
+_DEPTH, _BREADTH = 3.5, 3.0  # of the region that gives the slope at a bound, in standard deviations of the window
 _MOST_NEGATIVE = 0.9  # gain of an image
+_FEW_ROWS = 2**15  # up to which picking those near a wall saves less than it compiles
 
 
 @pytree
@@ -127,7 +128,7 @@ def fold(mixture: Mixture, domain: Domain) -> Folded:
     if n <= 512 or d == 1 or not is_eager(bare):
         return Folded(mixture, domain, _gains_at_once(bare, dtype=dtype))
     with wide_types():  # step by step, which compiles only the ways that the engine takes
-        return Folded(mixture, domain, _gains(bare, dtype=dtype))
+        return Folded(mixture, domain, _gains(bare, dtype=dtype, on_host=True))
 
 
 def each_folded(function: Callable[[Folded], Any], mixture: Mixture, domain: Domain, job: str) -> Any:
@@ -160,14 +161,18 @@ def plain_mixture(points: Array, bandwidth: Array, weights: Array, window: Windo
     return Mixture(Precise(points.T), Precise(bandwidth), None, factors, Precise(weights), None, status, window)
 
 
-def _gains(bare: Folded, *, dtype: np.dtype) -> tuple[Array, ...]:
+def _gains(bare: Folded, *, dtype: np.dtype, on_host: bool = False) -> tuple[Array, ...]:
+    """`on_host` lets the data set a size, so that the engine sees only the rows that are near a wall."""
+    n = len(bare.mixture.samples)
+
     def mean_depth(wall: tuple[int, int]) -> Array:
-        mixtures, queries, mean = _pilots(bare, wall=wall)
+        rows = _padded_places(np.asarray(_is_near(bare, wall=wall))) if on_host and n > _FEW_ROWS else None
+        mixtures, queries, mean = _pilots(bare, rows, wall=wall)
         if not mixtures:
             return mean
         tolerance = 1e-10 if dtype == np.float64 else 1e-4
         plain, weighed = (engine(mixture, queries, dtype, tolerance).value for mixture in mixtures)
-        return _scaled(mean, plain, weighed)
+        return _scaled(mean, plain, weighed, rows, n=n)
 
     gains = _from_depths(bare, tuple(map(mean_depth, bare.domain.walls)))
     return tuple(gain.astype(dtype) for gain in gains)
@@ -183,21 +188,37 @@ def _scale(window: Window) -> float:
 
 def _depths(frame: Frame, k: int, inward: int) -> tuple[Array, Array]:
     """Each sample's distance from a wall: as a share of the pilot's depth, and of the distance where images end."""
-    depth, reach = frame.depth(frame.centres, k, inward), _tails.reach(frame.window, 1e-7)
+    depth, reach = frame.depth(frame.centres, k, inward), _tails.reach(frame.window, 1e-3)
     pilot = jnp.minimum(_DEPTH * _scale(frame.window) * frame.bandwidth[k], frame.high[k] - frame.low[k])
     return jnp.minimum(depth / pilot, 1e6), depth / (frame.widths[k] * reach * 1.125)
 
 
 @wide
-def _pilots(bare: Folded, *, wall: tuple[int, int]) -> tuple[tuple[Mixture, ...], Queries | None, Array]:
+def _is_near(bare: Folded, *, wall: tuple[int, int]) -> Array:
+    """The rows that have a say in the slope or an image, and one that is surely present."""
+    frame = Frame(bare)
+    return (jnp.minimum(*_depths(frame, *wall)) < 1).at[frame.weights.heaviest(bare.mixture)].set(True)
+
+
+def _padded_places(chosen: np.ndarray) -> np.ndarray:
+    """Those of the chosen rows, and then one past the end until there are so many eighths of all rows."""
+    places, n = np.flatnonzero(chosen).astype(np.int32), len(chosen)
+    return np.pad(places, (0, -len(places) % -(-n // 8)), constant_values=n)
+
+
+@wide
+def _pilots(bare: Folded, rows: Any, *, wall: tuple[int, int]) -> tuple[tuple[Mixture, ...], Queries | None, Array]:
     """The mean depth along a whole wall, and two estimates over the wall whose ratio is how it varies there."""
     frame = Frame(bare)
-    depth, reach = _depths(frame, *wall)
+    arrays = *_depths(frame, *wall), frame.weights.linear, frame.centres
+    depth, reach, weights, centres = (a if rows is None else a.take(rows, axis=-1, mode="clip") for a in arrays)
+    if rows is not None:
+        weights, reach = jnp.where(rows < len(arrays[0]), weights, 0), jnp.where(rows < len(arrays[0]), reach, 1)
     depth = jnp.minimum(depth, 1)
-    near = frame.weights.linear * ((1 - depth**2) ** 2 + 1e-9)
+    near = weights * ((1 - depth**2) ** 2 + jnp.where(reach < 1, 1e-9, 1e-30))
     deep = near * (depth + 1e-9)
     points, widths = [], []
-    for k, x in enumerate(frame.centres):
+    for k, x in enumerate(centres):
         if k != wall[0]:  # a circle is laid out in the plane, where it has no seam
             radius = frame.high[k] / (2 * math.pi)
             along = [radius * jnp.cos(x / radius), radius * jnp.sin(x / radius)] if frame.is_circle[k] else [x]
@@ -210,19 +231,20 @@ def _pilots(bare: Folded, *, wall: tuple[int, int]) -> tuple[tuple[Mixture, ...]
 
 
 @wide
-def _scaled(mean: Array, plain: Precise, weighed: Precise) -> Array:
-    return mean * jnp.exp(weighed.wide() - plain.wide())[:, 0]
+def _scaled(mean: Array, plain: Precise, weighed: Precise, rows: Any, *, n: int) -> Array:
+    local = mean * jnp.exp(weighed.wide() - plain.wide())[:, 0]
+    return local if rows is None else jnp.full(n, mean).at[rows].set(local, mode="drop")
 
 
 @wide
 def _from_depths(bare: Folded, means: tuple[Array, ...]) -> tuple[Array, ...]:
-    """The gains r = f(-t)/f(t) at depth t, for the straight line f that has the given mean depth."""
+    """The gains r = f(-t)/f(t) at depth t, for the f that has the given mean depth: a rising line, or a decay."""
     frame = Frame(bare)
 
     def gains(k: int, inward: int, mean: Array) -> Array:
         depth, reach = _depths(frame, k, inward)
-        rise = depth * (8 / 15 * mean - 1 / 6) / jnp.maximum(8 / 105 - mean / 6, 1e-6)
-        # A falling line would cross zero, so there the ratio is continued by its series.
+        rise = depth * (8 / 15 * mean - 1 / 6) / jnp.maximum(8 / 105 - jnp.maximum(mean, 5 / 16) / 6, 1e-6)
+        # A decay's ratio is cut to three terms of its series, so that a spike at the wall cannot blow it up.
         gain = jnp.where(rise > 0, (1 - rise) / (1 + jnp.abs(rise)), 1 - 2 * rise + 2 * rise**2)
         # Two walls together take away less than the sample itself gives, if its window falls with distance.
         share = frame.depth(frame.centres, k, inward) / (frame.high[k] - frame.low[k])

@@ -106,7 +106,7 @@ def _select(found: Survey, bins: Callable[[Column], Array], rule: str, counts: b
     axes, size, d = found.columns(counts), found.size, found.few.rows.shape[1]
     least = found.least(axes)
     if rule == "auto" and d > 1:
-        return by_likelihood(found.few, axes, least, size, counts, 2048 if is_large else 512)[0]
+        return by_likelihood(found.few, axes, least, size, counts, min(512 * d, 2048) if is_large else 512)[0]
 
     deviation: Any = None if found.reference is None else found.reference * size ** (1 / (d + 4))
     # From the rate and the normal reference of one axis to those of d.
