@@ -13,6 +13,7 @@ from jax import Array
 from jaxpr_rec._core.data import Data, make_data
 from jaxpr_rec._core.precise import as_precise
 from jaxpr_rec._core.settings import FINITE, Settings, make_settings
+from jaxpr_rec._core.wide import block_rows
 from jaxpr_rec._solve.sums import anchors_of, sum_over_blocks
 
 
@@ -62,7 +63,7 @@ class Family:
 
         def of_block(block: Data) -> Any:
             weights = block.row_weights()
-            rows = block.x.wide() if stand_in is None else jnp.where(weights[:, None] > 0, block.x.wide(), stand_in)
+            rows = block.x.wide() if stand_in is None else jnp.where(weights > 0, block.x.wide().T, stand_in.T).T
 
             def log_likelihood(vector: Array) -> Array:
                 values = self.log_densities(vector, rows, args)
@@ -70,7 +71,7 @@ class Family:
 
             return change(log_likelihood)
 
-        return sum_over_blocks(of_block, data, size)
+        return sum_over_blocks(of_block, data, size or block_rows(self.n_features))
 
 
 def make_family(logpdf: Any, params: Any, name: str, x: Any, weights: Any) -> tuple[Family, Settings, Data]:

@@ -1,5 +1,6 @@
 """Maximum likelihood for any smooth log density, with standard errors."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -216,6 +217,8 @@ def _results(report: FitReport, vector: Array, value: Array, curvature: Array, d
 
 
 def _maximized(data: Data, start: Settings, settings: Settings, args: Any, *, family: Family, **plan: Any) -> Any:
+    if family.n_features == 1:  # XLA sums a function of a column ten times slower than one of a vector
+        data = dataclasses.replace(data, x=Precise(data.x.wide().ravel()))
     run, status = _search(data, start, settings, args, family, **plan)
     value = _Objective(family, data, args)(run.state.vector)
     return spoiled(

@@ -150,6 +150,13 @@ def _closer(box: Array, limits: Array, axes: Array, heights: Array) -> Array:
     return jnp.stack([low, high]).clip(*limits)
 
 
+def _agree(one: tuple[Array, ...], other: tuple[Array, ...]) -> Array:
+    """Each is a mean, a covariance and a log evidence."""
+    deviations = jnp.sqrt(one[1].diagonal())
+    gaps = (other[0] - one[0]) / deviations, jnp.sqrt(other[1].diagonal()) / deviations - 1, other[2] - one[2]
+    return (abs(jnp.hstack(gaps)) < _AGREEMENT).all()
+
+
 @wide
 def _fit(data: Data, low: Settings, high: Settings, args: Any, *, family: Family, log_prior: Any, count: int) -> Any:
     limits = jnp.stack([flat(low), flat(high)])
@@ -164,31 +171,38 @@ def _fit(data: Data, low: Settings, high: Settings, args: Any, *, family: Family
         heights = lax.map(jax.checkpoint(height), nodes, batch_size=_NODES_AT_ONCE)
         return jnp.where(jnp.isnan(heights), -np.inf, heights)
 
-    def zoom(box: Array, _: Array) -> tuple[Array, Array]:
-        rule = _rule(box, count)
-        heights = heights_at(rule.nodes).reshape((count,) * box.shape[1])
-        new = lax.stop_gradient(_closer(box, limits, rule.axes, heights))
-        # Nodes crowd towards a box's sides, so a side closes in on an edge of the support until it hardly moves.
-        is_settled = (abs(new - box) < 0.1 * (box[1] - box[0])).all()
-        status = jnp.where(jnp.isfinite(heights.max()), jnp.where(is_settled, Status.OK, RUNNING), Status.OUT_OF_BOUNDS)
-        return new, status
-
-    def integrate(box: Array, count: int) -> tuple[Array, ...]:
-        rule = _rule(box, count)
-        log_masses = heights_at(rule.nodes) + rule.log_weights
+    def summary(box: Array, rule: _Rule, heights: Array) -> tuple[Array, ...]:
+        log_masses = heights + rule.log_weights
         log_evidence = logsumexp(log_masses)
         masses, offsets = jax.nn.softmax(log_masses), rule.nodes - box[0]
         mean = masses @ offsets
         covariance = ((offsets - mean).T * masses) @ (offsets - mean)
         return rule.nodes, log_masses - log_evidence, box[0] + mean, covariance, log_evidence
 
-    run = iterate(zoom, lax.stop_gradient(limits), 40, is_heavy=True)
-    box = jnp.where(run.state == limits, limits, lax.stop_gradient(run.state))
-    found, rough = integrate(box, count), integrate(box, count * 7 // 8)
-    deviations = jnp.sqrt(found[3].diagonal())
-    gaps = (rough[2] - found[2]) / deviations, jnp.sqrt(rough[3].diagonal()) / deviations - 1, rough[4] - found[4]
-    is_resolved = (abs(jnp.hstack(gaps)) < _AGREEMENT).all()
-    report = FitReport(first_fault(run.status, jnp.where(is_resolved, Status.OK, Status.NOT_CONVERGED)), run.steps)
+    def zoom(state: tuple[Array, Any], _: Array) -> tuple[tuple[Array, Any], Array]:
+        box, rule = state[0], _rule(state[0], coarse)
+        heights = lax.stop_gradient(heights_at(rule.nodes))
+        new = lax.stop_gradient(_closer(box, limits, rule.axes, heights.reshape((coarse,) * box.shape[1])))
+        # Nodes crowd towards a box's sides, so a side closes in on an edge of the support until it hardly moves.
+        is_settled = (abs(new - box) < 0.1 * (box[1] - box[0])).all()
+        status = jnp.where(jnp.isfinite(heights.max()), jnp.where(is_settled, Status.OK, RUNNING), Status.OUT_OF_BOUNDS)
+        return (new, summary(box, rule, heights)[2:]), status
+
+    def integrate(state: tuple[Any, Any], step: Array) -> tuple[tuple[Any, Any], Array]:
+        """The last rule that closed in is check enough, unless its box held an edge of the support: close in on that."""
+        box = jnp.where(state[0][0] == limits, limits, lax.stop_gradient(state[0][0]))
+        rule = _rule(box, count)
+        found = summary(box, rule, heights_at(rule.nodes))
+        closed = lax.cond(_agree(found[2:], state[0][1]), lambda: state[0], lambda: zoom((box, None), step)[0])
+        onward = jnp.where(jnp.isneginf(found[1]).any(), RUNNING, Status.NOT_CONVERGED)
+        status = jnp.where(_agree(found[2:], closed[1]), Status.OK, onward)
+        return ((closed[0].clip(*box), closed[1]), found), status
+
+    coarse, p = count * 7 // 8, limits.shape[1]
+    moments = jnp.zeros(p), jnp.zeros((p, p)), jnp.zeros(())
+    run = iterate(zoom, (lax.stop_gradient(limits), moments), 40, is_heavy=True)
+    last = iterate(integrate, (run.state, (jnp.zeros((count**p, p)), jnp.zeros(count**p), *moments)), 8, is_heavy=True)
+    report, found = FitReport(first_fault(run.status, last.status), run.steps), last.state[1]
     fault = jnp.where(run.status == Status.OUT_OF_BOUNDS, run.status, Status.OK)
     return spoiled((report, *map(Precise, found)), jnp.where((limits[0] < limits[1]).all(), fault, Status.BAD_LIMITS))
 

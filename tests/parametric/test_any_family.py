@@ -135,3 +135,22 @@ def either_sign(root, x):
 def test_bad_input_is_named(call, complaint):
     with pytest.raises(ValueError, match=complaint):
         call()
+
+
+def test_a_large_array_with_a_nan_is_refused():
+    x = np.zeros((40_000, 2))
+    x[31_000, 1] = np.nan
+    with pytest.raises(ValueError, match="row 31000"):
+        pr.parametric.gaussian([0.0, 0.0]).logpdf(x)
+    assert np.isneginf(pr.parametric.gaussian([0.0, 0.0]).logpdf(np.full((40_000, 2), 1e308))).all()
+
+
+def up_to(top, x):
+    return jnp.where(x <= top, -jnp.log(top), -np.inf)
+
+
+@pytest.mark.slow
+def test_an_edge_is_resolved_wherever_it_lies():
+    """The posterior is Pareto's, with the power 11."""
+    for largest in np.linspace(6, 20, 15):
+        assert fit_posterior(up_to, (1, 1e6), [3] * 11 + [largest]).mean == pytest.approx(1.1 * largest, rel=1e-3)
