@@ -1,11 +1,12 @@
 """Criteria as plain functions of plain arrays, to embed in your own `jit`, `vmap` and `grad`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_column
@@ -14,6 +15,7 @@ from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, as_precise, float_type
 from jaxpr_rec._core.pytree import is_concrete
 from jaxpr_rec._core.settings import FINITE, Settings, make_settings
+from jaxpr_rec._core.sizes import in_few_sizes, may_pad
 from jaxpr_rec._core.wide import wide
 from jaxpr_rec._pairs.evaluate import evaluate
 from jaxpr_rec._pairs.mixture import make_mixture
@@ -92,29 +94,27 @@ def fisher(w: Any, x: Any, y: Any, *, weights: Any = None, n_classes: int | None
 
 def zero_one_loss(margin: Any) -> Array:
     """1 where z ≤ 0. Like the other losses it acts on each margin z = t·g(x), where the target t is ±1."""
-    z = _floats(margin)
-    return jnp.where(z <= 0, 1, jnp.where(z > 0, 0, z))
+    return _each(margin, _zero_one)
 
 
 def perceptron_loss(margin: Any) -> Array:
     """max(0, -z), with the slope -1 at z = 0."""
-    z = _floats(margin)
-    return jnp.where(z > 0, 0, 0 - z)
+    return _each(margin, _ramp)
 
 
 def hinge_loss(margin: Any) -> Array:
     """max(0, 1 - z), with the slope -1 at z = 1."""
-    return perceptron_loss(_floats(margin) - 1)
+    return _each(margin, _hinge)
 
 
 def logistic_loss(margin: Any) -> Array:
     """log(1 + exp(-z)), which does not overflow, and has the slope -1/2 at z = 0."""
-    return -jax.nn.log_sigmoid(_floats(margin))
+    return _each(margin, _logistic)
 
 
 def squared_loss(margin: Any) -> Array:
     """(1 - z)²."""
-    return optax.squared_error(_floats(margin) - 1)
+    return _each(margin, _square)
 
 
 def parzen_log_sum(
@@ -157,8 +157,18 @@ def parzen_log_sum(
     return evaluate(mixture, q, method, tolerance)
 
 
-def _floats(margin: Any) -> Array:
-    return jnp.asarray(as_precise(margin, "margin").read(), float_type())
+def _each(margin: Any, loss: Callable[[Array], Array]) -> Array:
+    z = as_precise(margin, "margin").read().astype(float_type())
+    if not z.ndim or not may_pad(None, z):
+        return loss(z)
+    return in_few_sizes(lambda _, z: loss(z.value), None, Precise(np.ravel(z)), shape=z.shape)
+
+
+_zero_one = jax.jit(lambda z: jnp.where(z <= 0, 1, jnp.where(z > 0, 0, z)))
+_ramp = jax.jit(lambda z: jnp.where(z > 0, 0, 0 - z))
+_hinge = jax.jit(lambda z: _ramp(z - 1))
+_logistic = jax.jit(lambda z: -jax.nn.log_sigmoid(z))
+_square = jax.jit(lambda z: (1 - z) ** 2)
 
 
 def _arguments(a: Any, Y: Any, margin: Any, weights: Any, name: str = "margin") -> tuple[Data, Settings]:
@@ -176,12 +186,12 @@ def _total(data: Data, settings: Settings, *, loss: Any) -> Array:
 
 
 def _perceptron(excess: Array, Y: Array) -> Array:
-    return perceptron_loss(excess)
+    return _ramp(excess)
 
 
 def _relaxation(excess: Array, Y: Array) -> Array:
     squares = (Y**2).sum(axis=1)
-    return perceptron_loss(excess) ** 2 / (2 * jnp.where(squares > 0, squares, 1))
+    return _ramp(excess) ** 2 / (2 * jnp.where(squares > 0, squares, 1))
 
 
 def _squared(excess: Array, Y: Array) -> Array:
@@ -189,7 +199,7 @@ def _squared(excess: Array, Y: Array) -> Array:
 
 
 def _wrong(excess: Array, Y: Array) -> Array:
-    return zero_one_loss(excess)
+    return _zero_one(excess)
 
 
 @wide

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import json
 import os
 import sys
@@ -60,7 +61,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         file.seek(0)
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                return _decode(_manifest(arrays, path)["model"], arrays, _types())
+                return _decode(_manifest(arrays, path)["model"], arrays, _types(len(sys.modules)))
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is truncated or damaged: {error}") from error
 
@@ -90,7 +91,8 @@ def _is_record(cls: Any) -> bool:
     return is_ours and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))
 
 
-def _types() -> dict[str, type]:
+@functools.lru_cache(maxsize=1)
+def _types(modules_imported: int) -> dict[str, type]:
     """All that a file can name: the library's own records, whose constructors only store their fields."""
     modules = (module for name, module in list(sys.modules.items()) if name.startswith("jaxpr_rec."))
     return {_name(cls): cls for module in modules for cls in vars(module).values() if _is_record(cls)}

@@ -15,6 +15,8 @@ from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import is_concrete, pytree, static
 from jaxpr_rec._core.report import Screened, Status
 
+_MANY = 2**16
+
 
 @pytree
 class Data(Screened):
@@ -60,6 +62,16 @@ def make_data(x: Any, weights: Any = None, index: Any = None, n_classes: int = 1
     status = data.status if is_concrete(data) else _status(data)
     # Absent rows and spoiled lanes may hold any label, and must still be safe to index with.
     return dataclasses.replace(data, index=None if index is None else index.clip(0, n_classes - 1), status=status)
+
+
+def present_rows(data: Data) -> Precise:
+    """The samples, with one that is present in place of each that is absent, and may hold NaN."""
+    if data.weights is None:
+        return data.x
+    xp: Any = np if is_concrete(data) else jnp
+    is_present = xp.asarray(data.weights.read()) > 0
+    places = xp.where(is_present, xp.arange(len(is_present)), is_present.argmax())
+    return jax.tree.map(lambda rows: xp.asarray(rows)[places], data.x)
 
 
 def _checks(data: Data, name: str = "x") -> list[Check]:
@@ -124,6 +136,8 @@ def rows_check(
     """Rows must be finite unless their weight is zero."""
 
     def holds(rows: Any, weights: Any, log_weights: Any) -> Any:
+        if isinstance(rows, np.ndarray) and rows.size > _MANY and np.isfinite(np.einsum("nd->", rows)):
+            return np.True_  # a sum takes half the time of a test of each, and no memory
         absent = is_absent(weights, log_weights)
         return finite(rows) if absent is False else finite(rows) | absent[:, None]
 

@@ -40,13 +40,13 @@ class Labels:
         """The label at each index. At -1, a value that is no class."""
         if is_concrete(index):
             index = np.asarray(index)
-            return (self.classes if index.min(initial=0) >= 0 else self._with_no_class())[index]
+            return (self.classes if index.min(initial=0) >= 0 else self._with_no_class()).take(index)
         return self._for_tracing()[index]
 
     def encode(self, y: Any, is_live: np.ndarray) -> Any:
         """The index of each label, and -1 for one that is not a class. Traced labels must be numbers."""
         if is_concrete(y):
-            found, index = _distinct(np.asarray(y), is_live)
+            found, index = distinct(np.asarray(y), is_live)
             places = {value: place for place, value in enumerate(self.values)}
             return np.array([places.get(value, -1) for value in found.tolist()], np.int32)[index]
         matches = y[:, None] == self._for_tracing()[:-1]
@@ -81,7 +81,7 @@ def labelled(x: Any, y: Any, weights: Any, n_classes: int | None) -> tuple[Data,
     if not is_concrete(y):
         raise ValueError("y is traced, so its classes cannot be read. Number them from 0 and give n_classes.")
     is_known = weights is not None and is_concrete(weights)
-    classes, index = _distinct(np.asarray(y), np.asarray(weights.read()) != 0 if is_known else None)
+    classes, index = distinct(np.asarray(y), np.asarray(weights.read()) != 0 if is_known else None)
     if classes.dtype.kind == "f" and len(classes) > max(_MOST_FRACTIONAL_LABELS, len(x) // 2) and (classes % 1).any():
         raise ValueError(f"y must hold class labels, but has {len(classes)} different values, like a measurement.")
     return make_data(x, weights, index, max(len(classes), 1)), Labels.of(classes)
@@ -108,17 +108,19 @@ def _numbers(y: Any) -> Any:
     """Labels that claim to be 0 to c - 1, as int32. One that is no such number becomes -1."""
     if not (y.dtype == bool or jnp.issubdtype(y.dtype, jnp.number)):
         raise ValueError(f"With n_classes, y must be numbers from 0, but its dtype is {y.dtype}. Leave n_classes out.")
+    if y.dtype == np.int32:
+        return y
     with np.errstate(invalid="ignore"), jax.ensure_compile_time_eval():
         index = y.astype(np.int32)
         return (index + 1) * (index == y) - 1
 
 
-def _distinct(y: np.ndarray, is_live: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def distinct(y: np.ndarray, is_live: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The sorted labels of the live rows, and the place of each row's label among them."""
     if is_live is not None and not is_live.all():
         index, live = np.zeros(len(y), np.int32), y[is_live]
         _require_labels(y, is_live)
-        classes, index[is_live] = _distinct(live, None)
+        classes, index[is_live] = distinct(live, None)
         return classes, index
     if y.dtype.kind in "iu" and y.size and (span := int(y.max()) - int(low := y.min())) < 2**16:
         offsets = np.subtract(y, low, dtype=np.intp, casting="unsafe")  # counting is ten times faster than sorting

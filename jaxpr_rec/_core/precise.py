@@ -1,5 +1,6 @@
 """Numbers that keep all their digits on the way through `jit`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -113,7 +114,7 @@ def as_precise(x: Any, name: str) -> Precise:
 
 def on_device(tree: Any) -> Any:
     """Copy the host arrays of a pytree, so that a model does not change when the user's arrays do."""
-    return jax.tree.map(lambda a: jax.device_put(_aligned_copy(a)) if isinstance(a, np.ndarray) else a, tree)
+    return jax.tree.map(lambda a: jax.device_put(aligned_copy(a)) if isinstance(a, np.ndarray) else a, tree)
 
 
 def done_reading(arguments: Any, result: Any) -> Any:
@@ -192,13 +193,17 @@ def _remainder(x: np.ndarray, wide: np.ndarray) -> np.ndarray | None:
     return np.asarray(rest, np.float32) if rest.any() else None
 
 
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    """A copy that starts on a 64-byte boundary, which JAX adopts on CPU without copying it a second time."""
-    space = np.empty(array.nbytes + 64, np.uint8)
-    start = -space.ctypes.data % 64
-    copy = space[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+def aligned_copy(array: np.ndarray, rows: int | None = None, byte: int = 0) -> np.ndarray:
+    """A copy that starts on a 64-byte boundary, which JAX adopts on CPU without copying it a second time.
+
+    With `rows` it is made that long, by rows that are filled with this byte.
+    """
+    shape = array.shape if rows is None else (rows, *array.shape[1:])
+    space = np.empty(math.prod(shape) * array.itemsize + 64, np.uint8)
+    start = -space.__array_interface__["data"][0] % 64
+    np.ndarray(array.shape, array.dtype, space, start)[...] = array
+    space[start + array.nbytes :] = byte
+    return np.ndarray(shape, array.dtype, space, start)
 
 
 def _decode(bits: Array, dtype: Any) -> Array:

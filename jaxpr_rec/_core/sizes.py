@@ -1,5 +1,6 @@
 """Eager calls with a changing number of rows, on programs that are compiled for only a few numbers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import is_eager
-from jaxpr_rec._core.precise import Precise, as_precise, done_reading
+from jaxpr_rec._core.precise import Precise, aligned_copy, as_precise, done_reading
+
+_MOST_COPIED = 2**20  # rows, beyond which a copy would cost much memory
 
 
 def may_pad(model: Any, rows: Any) -> bool:
@@ -31,9 +34,30 @@ def in_few_sizes(function: Callable[..., Any], model: Any, *rows: Precise, shape
     m, size = len(rows[0]), rounded_up(len(rows[0]))
     if size == m or not may_pad(model, rows):
         found = done_reading((model, rows), function(model, *rows))
-        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), found)
-    found = function(model, *(_with_nan(part, size) for part in rows))
-    return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:m].reshape(*shape, *a.shape[1:])), found)
+        return found if shape == (m,) else jax.tree.map(lambda a: a.reshape((*shape, *a.shape[1:])), found)
+    return first_rows(function(model, *(_with_nan(part, size) for part in rows)), shape)
+
+
+def draws(function: Callable[..., Any], model: Any, key: jax.Array, n: int, **static: Any) -> Any:
+    """`function(model, key, n=n)`, whose first rows must be the same however many more it is asked for."""
+    size = rounded_up(n) if may_pad(model, key) else n
+    found = function(model, key, n=size, **static)
+    return found if size == n else first_rows(found, (n,))
+
+
+def first_rows(found: Any, shape: tuple[int, ...]) -> Any:
+    """As many as fill `shape`. NumPy cuts them, because JAX would compile for each number."""
+    m = math.prod(shape)
+    return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:m].reshape((*shape, *a.shape[1:]))), found)
+
+
+def with_absent_rows(rows: Any, weights: Precise | None) -> tuple[Any, Precise | None]:
+    """A pytree of rows and their weights. Eager calls get more of both, with zero weight."""
+    n = len(jax.tree.leaves(rows)[0])
+    if n == rounded_up(n) or n > _MOST_COPIED or not may_pad(None, (rows, weights)):
+        return rows, weights
+    weights = Precise(np.ones(n, np.float32)) if weights is None else weights
+    return jax.tree.map(lambda a: aligned_copy(np.asarray(a), rounded_up(n)), (rows, weights))
 
 
 def exp(logs: jax.Array) -> jax.Array:
@@ -46,10 +70,7 @@ def exp(logs: jax.Array) -> jax.Array:
 
 def _with_nan(rows: Precise, size: int) -> Precise:
     def pad(array: Any) -> np.ndarray:
-        longer = np.empty((size, *array.shape[1:]), array.dtype)
-        longer[: len(array)] = array
-        longer[len(array) :].view(np.uint8)[...] = 255  # which is NaN in a float of any width, and in `Precise.bits`
-        return longer
+        return aligned_copy(np.asarray(array), size, 255)  # which is NaN in a float of any width, and in `Precise.bits`
 
     is_whole = rows.bits is None and not jnp.issubdtype(rows.value.dtype, jnp.floating)
     return jax.tree.map(pad, as_precise(np.asarray(rows.value), "q") if is_whole else rows)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, platform
-from jaxpr_rec._core.precise import Precise, done_reading, float_type, on_device, pack
+from jaxpr_rec._core.precise import Precise, aligned_copy, done_reading, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
 from jaxpr_rec._core.sizes import may_pad, rounded_up
@@ -69,10 +69,8 @@ def by_rows(function: Function) -> Function:
     seldom compiles anything, and memory stays small.
     """
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def run(model: Any, rows: Precise, keywords: tuple[tuple[str, Any], ...]) -> Any:
-        dtype = float_type()
-
+    @functools.partial(jax.jit, static_argnums=(2, 3))
+    def run(model: Any, rows: Precise, keywords: tuple[tuple[str, Any], ...], dtype: np.dtype) -> Any:
         def inner(model: Any, rows: Precise) -> Any:
             factor = jnp.where(jnp.isfinite(rows.wide()).all(axis=1), 1.0, np.nan)
             result = function(model, rows, **dict(keywords))
@@ -83,20 +81,25 @@ def by_rows(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(model: Any, rows: Precise, **static: Any) -> Any:
-        keywords, m = tuple(sorted(static.items())), len(rows)
+        keywords, m, dtype = tuple(sorted(static.items())), len(rows), float_type()
         if not m:  # one row stands in, to give the shapes
             found = call(model, jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), rows), **static)
             return jax.tree.map(lambda a: a[:0], found)
         if not may_pad(model, rows):
-            return done_reading(rows, run(model, rows, keywords))
+            return done_reading(rows, run(model, rows, keywords, dtype))
         size = min(max(64, rounded_up(m)), block_rows(rows.shape[1]))
-        rows = jax.tree.map(np.asarray, rows)
+        rows = jax.tree.map(np.asarray, _plain(rows))
         starts = range(0, m, size)
         starts = with_bar(starts, "Scoring") if len(starts) > 8 else starts  # type: ignore[assignment]
-        parts = [run(model, padded(rows[start : start + size], size), keywords) for start in starts]
-        return jax.tree.map(lambda *blocks: jax.device_put(np.concatenate(blocks)[:m]), *parts)
+        with jax.enable_x64(True):
+            parts = [run(model, padded(rows[start : start + size], size), keywords, dtype) for start in starts]
+        return jax.tree.map(lambda *blocks: jax.device_put(_joined(blocks)[:m]), *parts)
 
     return call
+
+
+def _joined(blocks: tuple[Array, ...]) -> np.ndarray:
+    return np.asarray(blocks[0]) if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def block_rows(d: int) -> int:
@@ -108,8 +111,7 @@ def padded(rows: Any, size: int) -> Any:
     """A pytree of NumPy rows, with rows of zeros added to make `size`."""
 
     def pad(array: np.ndarray) -> np.ndarray:
-        missing = size - len(array)
-        return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)]) if missing else array
+        return array if len(array) == size else aligned_copy(array, size)
 
     return jax.tree.map(pad, rows)
 
@@ -151,9 +153,13 @@ def _is_large_on_host(leaf: Any) -> bool:
 
 
 def _moved(node: Any) -> Any:
-    """As plain float64, which is quicker to read than its bits, by a copy that is three times quicker than jit's."""
-    is_plain = isinstance(node, Precise) and _is_large_on_host(node.bits) and platform() != "tpu"
-    return on_device(Precise(node.read(), rest=node.rest) if is_plain else node)
+    """By a copy that is three times quicker than jit's."""
+    return on_device(_plain(node) if isinstance(node, Precise) and _is_large_on_host(node.bits) else node)
+
+
+def _plain(numbers: Precise) -> Precise:
+    """As float64, which is quicker to read than its bits, for a call under `enable_x64`."""
+    return numbers if platform() == "tpu" else Precise(numbers.read(), rest=numbers.rest)
 
 
 def _map_floats(change: Function, tree: Any) -> Any:

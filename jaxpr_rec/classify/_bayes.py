@@ -22,7 +22,8 @@ from jaxpr_rec._core.settings import Settings, make_settings
 from jaxpr_rec._core.wide import first_fault, wide
 from jaxpr_rec._solve.linalg import safe_sqrt
 from jaxpr_rec._solve.scatter import scatter_inside
-from jaxpr_rec.classify._decision import BayesRule, Decision, decision_settings, with_module
+from jaxpr_rec.classify._decision import BayesRule, Decision, decision_settings
+from jaxpr_rec.classify._model import with_module
 from jaxpr_rec.density import fit_parzen, select_bandwidth
 
 _LEAST_PADDED = 64  # rows, so that all small classes share one compiled program

@@ -11,9 +11,9 @@ from jax import Array
 from jaxpr_rec._core.checks import finite, whole_number
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.precise import Precise
-from jaxpr_rec._core.pytree import is_concrete, pytree, static
+from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.settings import POSITIVE, Range, Settings
-from jaxpr_rec.classify._model import Classifier
+from jaxpr_rec.classify._model import Classifier, with_module
 
 _LOSS = Range(
     "finite, with each true class's column least on the diagonal and larger somewhere",
@@ -99,8 +99,8 @@ class BayesRule(Classifier):
         """`Decision.joint` of checked rows, (m, c), up to a term for each row. It runs as `_scores` does."""
         raise NotImplementedError
 
-    def _scores(self, x: Precise) -> Array:
-        return jax.device_put(self._decision.scores(self._log_joint(x)))
+    def _scores(self, x: Precise) -> Any:
+        return self._decision.scores(self._log_joint(x))
 
     @property
     def priors(self) -> Any:
@@ -143,12 +143,6 @@ class BayesRule(Classifier):
     def _joint_at(self, x: Any) -> Any:
         rows, shape = self._rows(x)
         return with_module(self._unlabelled()._log_joint(rows))[1].reshape(*shape, len(self._labels))
-
-
-def with_module(*arrays: Any) -> tuple[Any, ...]:
-    """A module, and the arrays as its own. NumPy where it can be, because it compiles nothing for a new shape."""
-    xp: Any = np if is_concrete(arrays) else jnp
-    return xp, *(None if array is None else xp.asarray(array) for array in arrays)
 
 
 def log_shares(weights: Array) -> Array:

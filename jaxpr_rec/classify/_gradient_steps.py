@@ -4,13 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import Check, one_of, require
 from jaxpr_rec._core.precise import Precise
+from jaxpr_rec._core.pytree import is_concrete
 from jaxpr_rec._core.report import Status
 from jaxpr_rec.classify._network import LOSSES, forward
-from jaxpr_rec.classify._steps import as_floats, full_product
+from jaxpr_rec.classify._steps import as_array, compiled, full_product
 
 
 def logistic_step(a: Any, Y: Any, rate: Any) -> Array:
@@ -19,7 +21,11 @@ def logistic_step(a: Any, Y: Any, rate: Any) -> Array:
     >>> print(pr.classify.logistic_step([0, 0], [[1, 2], [-1, -5]], 1.0))
     [ 0.  -1.5]
     """
-    a, Y = as_floats(a, Y)
+    return _logistic_step(a, Y, rate)
+
+
+@compiled
+def _logistic_step(a: Array, Y: Array, rate: Array) -> Array:
     Y = jnp.atleast_2d(Y)
     return a + rate * full_product(jax.nn.sigmoid(-full_product(Y, a)), Y)
 
@@ -33,7 +39,11 @@ def softmax_step(A: Any, Y: Any, labels: Any, rate: Any) -> Array:
     [[ 0.5  1. ]
      [-0.5 -1. ]]
     """
-    A, Y = as_floats(A, Y)
+    return _softmax_step(A, Y, _required(labels, len(A)), rate)
+
+
+@compiled
+def _softmax_step(A: Array, Y: Array, labels: Array, rate: Array) -> Array:
     Y = jnp.atleast_2d(Y)
     labels, poison = _checked(labels, len(Y), len(A))
     errors = jax.nn.one_hot(labels, len(A), dtype=A.dtype) - jax.nn.softmax(full_product(Y, A.T))
@@ -52,7 +62,13 @@ def backpropagation_step(
     [[1.]] [0.5]
     """
     one_of("loss", loss, LOSSES)
-    x, *arrays = as_floats(x, *(array for layer in layers for array in layer))
+    arrays = [array for layer in layers for array in layer]
+    labels = _required(labels, max(2, len(arrays[-1])))
+    return _backpropagation_step(x, labels, rate, *arrays, activation=activation, loss=loss)
+
+
+@compiled
+def _backpropagation_step(x: Array, labels: Array, rate: Array, *arrays: Array, activation: Any, loss: str) -> Any:
     layers, x = list(zip(arrays[::2], arrays[1::2])), x.reshape(-1, len(arrays[0])) if x.ndim < 2 else x
     is_present = jnp.ones(max(2, len(arrays[-1])), bool)
     labels, poison = _checked(labels, len(x), len(is_present))
@@ -64,13 +80,22 @@ def backpropagation_step(
         return jax.tree.map(lambda old, slope: old - rate * poison * slope, layers, jax.grad(total)(layers))
 
 
-def _checked(labels: Any, n: int, n_classes: int) -> tuple[Array, Array]:
+def _check(labels: Any, n_classes: int) -> Check:
+    complaint = f"labels must be from 0 to {n_classes - 1}, but row {{row}} is not."
+    return Check(
+        Status.BAD_LABELS, complaint, lambda k: (k >= 0) & (k < n_classes) & (k == k.round()), (Precise(labels),)
+    )
+
+
+def _required(labels: Any, n_classes: int) -> Any:
+    labels = as_array(labels)
+    require([_check(np.asarray(labels, float).ravel() if is_concrete(labels) else labels, n_classes)])
+    return labels
+
+
+def _checked(labels: Array, n: int, n_classes: int) -> tuple[Array, Array]:
     """The labels as numbers, and 1, or NaN if a traced one is no class."""
-    labels = jnp.asarray(labels)
     if labels.size != n:
         raise ValueError(f"labels must have one entry for each of the {n} rows, but has shape {labels.shape}.")
     labels = labels.reshape(n)
-    complaint = f"labels must be from 0 to {n_classes - 1}, but row {{row}} is not."
-    check = Check(Status.BAD_LABELS, complaint, lambda k: (k >= 0) & (k < n_classes) & (k % 1 == 0), (Precise(labels),))
-    require([check])
-    return labels.astype(jnp.int32), jnp.where(check.holds(labels).all(), 1.0, jnp.nan)
+    return labels.astype(jnp.int32), jnp.where(_check(labels, n_classes).holds(labels).all(), 1.0, jnp.nan)

@@ -10,14 +10,19 @@ from jax import Array
 from jaxpr_rec._core.checks import as_samples
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import Labels, labelled
-from jaxpr_rec._core.precise import Precise, as_precise
+from jaxpr_rec._core.precise import Precise, as_precise, float_type
 from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import Report, Status
 from jaxpr_rec._core.settings import FINITE, Settings, make_settings
-from jaxpr_rec._core.wide import by_rows, wide
+from jaxpr_rec._core.sizes import may_pad
+from jaxpr_rec._core.wide import block_rows, by_rows, wide
 from jaxpr_rec._solve.scatter import Frame
 from jaxpr_rec.classify._decision import as_pair
 from jaxpr_rec.classify._model import Classifier
+
+_NEAR = 16  # standard deviations from the mean to 0
+
+_Boundary = tuple[Frame, Precise, Any]  # with the places of two classes
 
 
 @pytree
@@ -74,11 +79,11 @@ class Linear(Classifier):
         rows, _ = self._rows(x)
         return _project(self._boundary(pair), rows).read().reshape(np.shape(x))
 
-    def _scores(self, x: Precise) -> Array:
-        return _scores((self._frame, self._weights), x)
+    def _scores(self, x: Precise) -> Any:
+        return heights(self._frame, self._weights, x)
 
-    def _boundary(self, pair: tuple[int, int] | None) -> tuple[Frame, Precise]:
-        return self._frame, self._weights[np.array(as_pair(pair, len(self._weights)))]
+    def _boundary(self, pair: tuple[int, int] | None) -> _Boundary:
+        return self._frame, self._weights, np.array(as_pair(pair, len(self._weights)), np.int32)
 
 
 def linear(coef: Any, intercept: Any = None, classes: Any = None) -> Linear:
@@ -178,27 +183,48 @@ def _in_units(frame: Frame, weights: Precise) -> Precise:
     return Precise(in_units(frame, weights.wide()))
 
 
+def heights(frame: Frame, weights: Precise, x: Precise) -> Any:
+    """(1, z) times each row of the weights, in NumPy or JAX. Call it from plain Python."""
+    if x.rest is None and may_pad((frame, weights), x):
+        origin, scale, rows = (np.asarray(part.read()) for part in (frame.origin, frame.scale, weights))
+        # Unless centring is needed to keep digits, a product where the rows lie costs less than handing them to JAX.
+        if abs(origin * scale).max() < _NEAR:
+            coef = rows[:, 1:] * scale
+            return _on_host(np.asarray(x.read()), coef, rows[:, 0] - coef @ origin)
+    return _heights((frame, weights), x)
+
+
+def _on_host(x: np.ndarray, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
+    found, size = np.empty((len(coef), len(x)), float_type()), block_rows(x.shape[1])
+    first = int(not coef[0].any())  # as with two classes
+    found[:first] = intercept[0]
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(x), size):
+            found[first:, start : start + size] = coef[first:] @ x[start : start + size].T + intercept[first:, None]
+    return found.T
+
+
 @by_rows
-def _scores(model: tuple[Frame, Precise], x: Precise) -> Array:
+def _heights(model: tuple[Frame, Precise], x: Precise) -> Array:
     frame, weights = model[0], model[1].wide()
     return frame.of(x) @ weights[:, 1:].T + weights[:, 0]
 
 
-def _height(boundary: tuple[Frame, Precise], x: Precise) -> tuple[Array, Array]:
+def _height(boundary: _Boundary, x: Precise) -> tuple[Array, Array]:
     """The signed distance of each row, and the unit normal."""
-    frame, (first, second) = boundary[0], boundary[1].wide()
+    frame, (first, second) = boundary[0], boundary[1].wide()[boundary[2]]
     a = second - first
     length = jnp.linalg.norm(a[1:] * frame.scale.wide())
     return (frame.of(x) @ a[1:] + a[0]) / length, a[1:] * frame.scale.wide() / length
 
 
 @by_rows
-def _distance(boundary: tuple[Frame, Precise], x: Precise) -> Array:
+def _distance(boundary: _Boundary, x: Precise) -> Array:
     return _height(boundary, x)[0]
 
 
 @by_rows
-def _project(boundary: tuple[Frame, Precise], x: Precise) -> Precise:
+def _project(boundary: _Boundary, x: Precise) -> Precise:
     return Precise(x.wide() - jnp.outer(*_height(boundary, x)))
 
 

@@ -1,6 +1,7 @@
 """Many classes from any learner of two: each against the rest, or each against each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import require_room
-from jaxpr_rec._core.data import Data
+from jaxpr_rec._core.data import Data, present_rows
 from jaxpr_rec._core.labels import labelled
-from jaxpr_rec._core.precise import Precise
+from jaxpr_rec._core.precise import Precise, done_reading
 from jaxpr_rec._core.pytree import is_concrete, pytree, static
 from jaxpr_rec._core.report import Report, warn_unless_converged
+from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._core.wide import wide
 from jaxpr_rec.classify._contests import among_present, class_pairs, contest_rows, first_failure, voted
 from jaxpr_rec.classify._model import Classifier, temperature_of
@@ -47,11 +49,11 @@ class Committee(Classifier):
     def decisions(self, x: Any) -> Array:
         """Each member's score for its class 1 less that for its class 0, (m, members)."""
         rows, shape = self._rows(x)
-        decisions = _decisions(_opinions(self.members, rows), self._presence)
-        return decisions.reshape(*shape, decisions.shape[1])
+        return in_few_sizes(_verdicts, (self.members, self._presence), rows, shape=shape)
 
     def _scores(self, x: Precise) -> Array:
-        return _scores(_opinions(self.members, x), self._presence, is_pairwise=self._is_pairwise)
+        combined = partial(_verdicts, is_pairwise=self._is_pairwise)
+        return in_few_sizes(combined, (self.members, self._presence), x, shape=(len(x),))
 
 
 def fit_one_vs_rest(
@@ -137,8 +139,7 @@ def _committee(
     # Only what differs between the lanes is mapped. Each core of the learner then compiles once, for all of them.
     own = {"x": table.x} if subsets is not None else {}
     members = jax.vmap(fit)((index == second).astype(np.int32), own | ({"weights": weights} if is_masked else {}))
-    rows = data.x if data.weights is None else _present_rows(data, xp)
-    report, temperature = _summary(data, members.report.status, _opinions(members, rows), is_pairwise=is_pairwise)
+    report, temperature = done_reading(data, _summarized(members, data, is_pairwise))
     return Committee(report, members, presence, is_pairwise, d, _temperature=temperature, _labels=labels)
 
 
@@ -150,11 +151,15 @@ def _masked(weights: Precise, is_in: Any, xp: Any) -> Precise:
     return jax.tree.map(lambda a: xp.where(is_in if a.ndim == weights.ndim else is_in[..., None], a, 0), weights)
 
 
-def _present_rows(data: Data, xp: Any) -> Precise:
-    """The samples, with one that is present in place of each that is absent, and may hold NaN."""
-    is_present = xp.asarray(data.weights.read()) > 0  # type: ignore[union-attr]
-    places = xp.where(is_present, xp.arange(len(is_present)), is_present.argmax())
-    return jax.tree.map(lambda rows: _gathered(rows, places), data.x)
+@partial(jax.jit, static_argnames="is_pairwise")
+def _verdicts(model: tuple[Classifier, Array], x: Precise, is_pairwise: bool | None = None) -> Array:
+    """The members' decisions, or with `is_pairwise` the scores that they combine to."""
+    return _scores(_opinions(model[0], x), model[1], is_pairwise=is_pairwise)
+
+
+@partial(jax.jit, static_argnums=2)
+def _summarized(members: Classifier, data: Data, is_pairwise: bool) -> tuple[Report, Array]:
+    return _summary(data, members.report.status, _opinions(members, present_rows(data)), is_pairwise=is_pairwise)
 
 
 def _opinions(members: Classifier, x: Precise) -> Array:
@@ -177,18 +182,14 @@ def _presence(data: Data) -> Array:
     return 1.0 * (data.class_weights() > 0)
 
 
-@wide
-def _decisions(opinions: Array, presence: Array) -> Array:
-    return _differences(opinions, presence)
-
-
 def _combined(decisions: Array, is_present: Array, is_pairwise: bool) -> Array:
     return voted(decisions, is_present) if is_pairwise else among_present(decisions, is_present)
 
 
 @wide
-def _scores(opinions: Array, presence: Array, *, is_pairwise: bool) -> Array:
-    return _combined(_differences(opinions, presence), presence != 0, is_pairwise)
+def _scores(opinions: Array, presence: Array, *, is_pairwise: bool | None) -> Array:
+    decisions = _differences(opinions, presence)
+    return decisions if is_pairwise is None else _combined(decisions, presence != 0, is_pairwise)
 
 
 @wide

@@ -19,6 +19,8 @@ from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import is_concrete, pytree, static
 from jaxpr_rec._core.report import Status
 
+_FEW_CLASSES = 16
+
 
 @pytree
 class Classifier:
@@ -32,8 +34,8 @@ class Classifier:
     def n_features(self) -> int:
         raise NotImplementedError
 
-    def _scores(self, x: Precise) -> Array:
-        """(m, c), from checked rows. It runs in plain Python, on a model with no labels."""
+    def _scores(self, x: Precise) -> Any:
+        """(m, c) in NumPy or JAX, from checked rows. It runs in plain Python, on a model with no labels."""
         raise NotImplementedError
 
     def _left_out_scores(self, data: Data) -> Array | None:
@@ -50,8 +52,8 @@ class Classifier:
 
     def scores(self, x: Any) -> Array:
         """The discriminant g_i(x) of each class, (m, c). The largest wins."""
-        rows, shape = self._rows(x)
-        return self._unlabelled()._scores(rows).reshape(*shape, len(self._labels))
+        scores = self._scores_at(x)
+        return jax.device_put(scores) if isinstance(scores, np.ndarray) else scores
 
     def predict(self, x: Any) -> Any:
         """The label of each row. A row or a model that a traced fault has spoiled gives a value that is no class."""
@@ -59,7 +61,7 @@ class Classifier:
 
     def predict_index(self, x: Any) -> Any:
         """The place of each prediction in `classes`, or -1. Unlike strings, these can leave a jitted function."""
-        return decided(self.scores(x))
+        return decided(self._scores_at(x))
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class, (m, c).
@@ -67,13 +69,15 @@ class Classifier:
         If the method models no probabilities, this is softmax(τ · scores), which is exact if each class's scores
         are Gaussian with one shared variance. τ comes from the scores of the training rows.
         """
-        scores = self.scores(x)
-        xp: Any = np if is_concrete((scores, self._temperature)) else jnp
-        scores = xp.asarray(scores)
+        xp, scores, temperature = with_module(self._scores_at(x), self._temperature)
         is_ruled_out = scores == -np.inf
         gaps = xp.where(is_ruled_out, 0, scores - scores.max(axis=-1, keepdims=True))
-        odds = xp.exp(gaps if self._temperature is None else gaps * xp.asarray(self._temperature)) * ~is_ruled_out
+        odds = xp.exp(gaps if temperature is None else gaps * temperature) * ~is_ruled_out
         return jax.device_put(odds / odds.sum(axis=-1, keepdims=True))
+
+    def _scores_at(self, x: Any) -> Any:
+        rows, shape = self._rows(x)
+        return self._unlabelled()._scores(rows).reshape(*shape, len(self._labels))
 
     def _with_labels(self, labels: Labels) -> Self:
         return dataclasses.replace(self, _labels=labels)
@@ -91,9 +95,21 @@ class Classifier:
 
 def decided(scores: Any) -> Any:
     """The winning class of each row, or -1 if its scores are NaN or rule out every class."""
-    xp: Any = np if is_concrete(scores) else jnp
-    scores = xp.asarray(scores)
-    return xp.where(scores.max(axis=-1) > -np.inf, scores.argmax(axis=-1), -1).astype(np.int32)
+    xp, scores = with_module(scores)
+    best = scores[..., 1] > scores[..., 0] if scores.shape[-1] == 2 else scores.argmax(axis=-1)
+    return xp.where(scores.max(axis=-1) > -np.inf, best.astype(np.int32), np.int32(-1))
+
+
+def with_module(*arrays: Any) -> tuple[Any, ...]:
+    """A module, and the arrays as its own. NumPy where it can be, because it compiles nothing for a new shape."""
+    if not is_concrete(arrays):
+        return jnp, *(None if array is None else jnp.asarray(array) for array in arrays)
+    return np, *(None if array is None else by_columns(array) for array in arrays)
+
+
+def by_columns(scores: Any) -> np.ndarray:
+    """NumPy reduces a short last axis twenty times faster when it is not the contiguous one."""
+    return np.asarray(scores, order="F" if np.ndim(scores) and np.shape(scores)[-1] <= _FEW_CLASSES else "K")
 
 
 def temperature(shares: Array, means: Array, variance: Array) -> Array:

@@ -4,12 +4,38 @@ They take plain arrays and work in the precision of those. Y holds augmented, si
 one such sample.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import one_of
+from jaxpr_rec._core.precise import done_reading
+from jaxpr_rec._core.pytree import is_concrete
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One program for the whole step. Its positional arguments become floats of one type, and keywords are static."""
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def run(arrays: list[Any], keywords: tuple[tuple[str, Any], ...]) -> Any:
+        return function(*(jnp.asarray(a, jnp.result_type(jnp.float32, *arrays)) for a in arrays), **dict(keywords))
+
+    def call(*values: Any, **static: Any) -> Any:
+        arrays = [as_array(value) for value in values]
+        return done_reading(arrays, run(arrays, tuple(static.items())))
+
+    return call
+
+
+def as_array(value: Any) -> Any:
+    if isinstance(value, jax.Array | int | float):
+        return value
+    return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
 
 
 def perceptron_step(a: Any, Y: Any, rate: Any = 1.0, margin: Any = 0.0, *, increment: str = "fixed") -> Array:
@@ -21,12 +47,12 @@ def perceptron_step(a: Any, Y: Any, rate: Any = 1.0, margin: Any = 0.0, *, incre
     [-1. -1.]
     """
     one_of("increment", increment, ("fixed", "absolute"))
-    return _corrected(increment, a, Y, rate, margin)
+    return _corrected(a, Y, rate, margin, increment=increment)
 
 
 def relaxation_step(a: Any, Y: Any, rate: Any = 1.5, margin: Any = 1.0) -> Array:
     """a + η Σ (margin - a·y) y/|y|², over the samples with a·y ≤ margin."""
-    return _corrected("relaxation", a, Y, rate, margin)
+    return _corrected(a, Y, rate, margin, increment="relaxation")
 
 
 def linear_machine_step(A: Any, y: Any, label: Any, rate: Any = 1.0, margin: Any = 0.0) -> Array:
@@ -34,7 +60,11 @@ def linear_machine_step(A: Any, y: Any, label: Any, rate: Any = 1.0, margin: Any
 
     Here y is one augmented sample with its sign unchanged, and `label` is the row of its class.
     """
-    A, y = as_floats(A, y)
+    return _machine_step(A, y, label, rate, margin)
+
+
+@compiled
+def _machine_step(A: Array, y: Array, label: Array, rate: Array, margin: Array) -> Array:
     lead, rows = contest((A * y).sum(axis=1), label)
     return A + gain("fixed", lead, None, rate, margin) * rows[:, None] * y
 
@@ -44,7 +74,11 @@ def mse_step(a: Any, Y: Any, b: Any, rate: Any) -> Array:
 
     For k targets at once, a is (k, 1 + d) and b has k along its last axis.
     """
-    a, Y, b = as_floats(a, Y, b)
+    return _mse_step(a, Y, b, rate)
+
+
+@compiled
+def _mse_step(a: Array, Y: Array, b: Array, rate: Array) -> Array:
     if Y.ndim == 1:
         return a + (rate * (b - (a * Y).sum(axis=-1)))[..., None] * Y
     return a + rate * full_product((b - full_product(Y, a.T)).T, Y)
@@ -52,7 +86,11 @@ def mse_step(a: Any, Y: Any, b: Any, rate: Any) -> Array:
 
 def ho_kashyap_step(Y: Any, b: Any, rate: Any = 0.5) -> tuple[Array, Array]:
     """The weights a = Y⁺b, and the next margins b + η (e + |e|) with e = Ya - b."""
-    Y, b = as_floats(Y, b)
+    return _ho_kashyap_step(Y, b, rate)
+
+
+@compiled
+def _ho_kashyap_step(Y: Array, b: Array, rate: Array) -> tuple[Array, Array]:
     lengths = jnp.linalg.norm(Y, axis=0).clip(jnp.finfo(Y.dtype).tiny)
     # The default cut-off grows with the number of rows, until it drops directions that matter.
     a = jnp.linalg.lstsq(Y / lengths, b, rcond=Y.shape[1] * jnp.finfo(Y.dtype).eps)[0] / lengths
@@ -81,18 +119,13 @@ def raised_margins(b: Array, errors: Array, rate: Any, least: Any) -> Array:
     return jnp.maximum(b + 2 * rate * errors, least)
 
 
-def _corrected(increment: str, a: Any, Y: Any, rate: Any, margin: Any) -> Array:
-    a, Y = as_floats(a, Y)
+@compiled
+def _corrected(a: Array, Y: Array, rate: Array, margin: Array, *, increment: str) -> Array:
     if a.ndim != 1 or Y.shape[-1:] != a.shape or Y.ndim > (1 if increment == "absolute" else 2):
         allowed = f"{a.shape}" if increment == "absolute" else f"{a.shape} or (n, {a.size})"
         raise ValueError(f"a must be a vector and Y must have shape {allowed}, not {a.shape} and {Y.shape}.")
     Y = jnp.atleast_2d(Y)
     return a + full_product(gain(increment, full_product(Y, a), (Y**2).sum(axis=1), rate, margin), Y)
-
-
-def as_floats(*values: Any) -> list[Array]:
-    arrays = [jnp.asarray(value) for value in values]
-    return [array.astype(jnp.result_type(jnp.float32, *arrays)) for array in arrays]
 
 
 def full_product(a: Array, b: Array) -> Array:

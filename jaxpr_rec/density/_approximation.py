@@ -15,6 +15,7 @@ from jaxpr_rec._core.precise import Precise, as_precise, on_device
 from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.report import Report, Status, warn_unless_converged
 from jaxpr_rec._core.settings import FRACTION, POSITIVE, Settings, make_settings
+from jaxpr_rec._core.sizes import with_absent_rows
 from jaxpr_rec._core.wide import first_fault, wide
 from jaxpr_rec._solve.driver import verdict
 
@@ -81,7 +82,8 @@ def batch(x: Any, weights: Any, d: int, report: Report) -> Data:
     data = make_data(x, weights)
     if data.x.shape[1] != d:
         raise ValueError(f"x must have {d} feature(s), like the rows before it, but has shape {x.shape}.")
-    return data
+    x, weights = with_absent_rows(data.x, data.weights)
+    return dataclasses.replace(data, x=x, weights=weights)
 
 
 @pytree

@@ -4,6 +4,7 @@ Each is a polynomial in some u(t) times an envelope, and comes from a recurrence
 φ_{i+1} = (a_i u + b_i) φ_i - c_i φ_{i-1}. Raw polynomials and their factorials would overflow.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jax import Array, lax
 
 from jaxpr_rec._core.checks import one_of, whole_number
 from jaxpr_rec._core.precise import Precise, as_precise
+from jaxpr_rec._core.sizes import in_few_sizes
 from jaxpr_rec._core.wide import wide
 
 Table = np.ndarray
@@ -130,11 +132,12 @@ def basis_functions(basis: str, t: Any, terms: int) -> Array:
     one_of("basis", basis, BASES)
     if whole_number("terms", terms) > MOST_TERMS:
         raise ValueError(f"terms must be at most {MOST_TERMS}, but is {terms}.")
-    return _functions(as_precise(t, "t"), name=basis, terms=int(terms))
+    t, functions = as_precise(t, "t"), functools.partial(_functions, name=basis, terms=int(terms))
+    return in_few_sizes(functions, None, t.reshape(math.prod(t.shape)), shape=t.shape)
 
 
 @wide
-def _functions(given: Precise, *, name: str, terms: int) -> Array:
+def _functions(_: None, given: Precise, *, name: str, terms: int) -> Array:
     t, basis = given.wide(), BASES[name]
     is_outside = (t < 0) & (basis.ends > 0) | (t > 1) & (basis.ends > 1)
     return jnp.moveaxis(basis.values(jnp.where(is_outside, 0, t), terms) * ~is_outside, 0, -1)

@@ -50,7 +50,8 @@ def quantile(folded: Folded, p: Any) -> Any:
         raise ValueError(f"quantile needs one feature, and this density has {d}. Take marginal(axis) first.")
     p = as_precise(p, "p")
     require([Check(Status.BAD_QUERIES, "p must be from 0 to 1, but entry {row} is not.", FRACTION.holds, (p,))])
-    return _quantile(folded, p).read() if math.prod(p.shape) else jnp.zeros(p.shape)
+    count = math.prod(p.shape)
+    return in_few_sizes(_quantile, folded, p.reshape(count), shape=p.shape).read() if count else jnp.zeros(p.shape)
 
 
 def solve(
@@ -143,7 +144,7 @@ def _probability(folded: Folded, low: Precise, high: Precise) -> Array:
 
 @wide
 def _quantile(folded: Folded, p: Precise) -> Precise:
-    frame, chance = Frame(folded), p.wide().ravel()
+    frame, chance = Frame(folded), p.wide()
     chance *= jnp.where(FRACTION.holds(chance), 1, np.nan)
     x, widths, live = frame.centres[0], frame.widths[0], frame.weights.live
 
@@ -165,4 +166,4 @@ def _quantile(folded: Folded, p: Precise) -> Precise:
     lowest, highest = support(min(frame.window.radius, FAR**1.5))
     outer = jnp.where(chance == 0, lowest, highest)
     local = jnp.where(is_inner, inner, jnp.where(jnp.abs(outer) < FAR, outer, lax.stop_gradient(outer) * np.inf))
-    return Precise((frame.placed(local[None])[0] + 0 * chance).reshape(p.shape))
+    return Precise(frame.placed(local[None])[0] + 0 * chance)

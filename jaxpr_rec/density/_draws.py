@@ -21,9 +21,9 @@ from jaxpr_rec.density._kernels import Kernels
 @wide
 def sample(folded: Folded, key: Array, *, n: int, is_flat: bool) -> Precise:
     frame = Frame(folded)
-    bits = jax.random.bits(key, (_chances_needed(frame) + 1, n), jnp.uint64)
+    bits = jax.random.bits(key, (n, _chances_needed(frame) + 1), jnp.uint64).T
     chances = ((bits >> 12).astype(jnp.float64) + 0.5) * 2.0**-52
-    points = _draw(folded, frame, _pick(frame.kept().linear, chances[0]), chances[1:])
+    points = _draw(folded, frame, _pick(folded, frame, chances[0]), chances[1:])
     return Precise(points[0] if is_flat else points.T)
 
 
@@ -47,7 +47,7 @@ def _at_nodes(folded: Folded, size: int) -> Precise:
 def _nodes(folded: Folded, *, count: int) -> Precise:
     frame, place = Frame(folded), jnp.arange(count) + 0.5
     order = jnp.argsort(frame.centres[0])
-    owner = order[_pick(frame.kept().linear[order], place / count)]
+    owner = _pick(folded, frame, place / count, order)
     chances = kronecker(_chances_needed(frame))[:, None] * place % 1
     return Precise(_draw(folded, frame, owner, jnp.clip(chances, 1e-12, 1 - 1e-12)).T)
 
@@ -70,9 +70,15 @@ def _chances_needed(frame: Frame) -> int:
     return len(frame.centres) + frame.window.radial
 
 
-def _pick(weights: Array, chances: Array) -> Array:
-    running = jnp.cumsum(lax.stop_gradient(weights))
-    return jnp.searchsorted(running, chances * running[-1])
+def _pick(folded: Folded, frame: Frame, chances: Array, order: Array | None = None) -> Array:
+    """The sample at which each chance falls, when the samples' masses are laid end to end in this order."""
+    weights = lax.stop_gradient(frame.kept().linear)
+    if folded.mixture.is_weighted or folded.domain.walls:
+        running = jnp.cumsum(weights if order is None else weights[order])
+        places = jnp.searchsorted(running, chances * running[-1])
+    else:
+        places = jnp.minimum(chances * len(weights), len(weights) - 1).astype(jnp.int32)
+    return places if order is None else order[places]
 
 
 def _draw(folded: Folded, frame: Frame, owner: Array, chances: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, as_precise, on_device
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree, static
 from jaxpr_rec._core.report import Report, Status
-from jaxpr_rec._core.sizes import exp
+from jaxpr_rec._core.sizes import draws, exp
 from jaxpr_rec._core.wide import first_fault, spoiled, wide
 from jaxpr_rec._core.windows import Window
 from jaxpr_rec._pairs.evaluate import Summer, evaluate, leave_one_out
@@ -132,7 +132,7 @@ class Parzen(Density):
 
     def sample(self, key: jax.Array, n: int) -> Any:
         """n independent draws, shaped like `samples`. Those on a periodic axis run from 0 to the period."""
-        return _draws.sample(self._folded, key, n=whole_number("n", n, 0), is_flat=self._is_flat).read()
+        return draws(_draws.sample, self._folded, key, whole_number("n", n, 0), is_flat=self._is_flat).read()
 
     def marginal(self, axes: Any) -> "Parzen":
         """The density of these axes, in this order, with the others integrated out."""

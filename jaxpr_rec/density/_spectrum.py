@@ -19,7 +19,7 @@ from jaxpr_rec._solve.driver import iterate, verdict
 from jaxpr_rec.density._column import Column, totals
 from jaxpr_rec.density._sketch import SKETCH_ROWS
 
-_CIRCLES = {2**12: 16, 2**17: 32}  # the length of each, by its number of nodes
+_CIRCLES = {2**12: 16, 2**15: 32, 2**17: 32}  # the length of each, by its number of nodes
 
 # A band of frequencies counts as signal if its power, in units of the noise and capped, is above the price.
 _PRICE, _CAP = 2.0, 10.0
@@ -45,7 +45,7 @@ class Spectrum(NamedTuple):
 
 
 def node_count(rows: int) -> int:
-    return min(_CIRCLES) if rows <= SKETCH_ROWS else max(_CIRCLES)
+    return 2**12 if rows <= SKETCH_ROWS else 2**15 if rows <= 2**15 else 2**17
 
 
 def binned(values: Any, shares: Any, axis: Column, nodes: int) -> Any:

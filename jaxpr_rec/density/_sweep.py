@@ -133,7 +133,7 @@ def sweep(
         mixture = dataclasses.replace(fixed.mixture, weights=None, log_weights=log_weights)
         return means(dataclasses.replace(fixed, mixture=mixture, is_derived=True), rows, in_logs, fixed_domain)
 
-    if is_concrete(untied.share) and untied.share == 0:
+    if is_concrete(untied.share) and np.asarray(untied.share) == 0:
         plain, routes = means(request, rows, in_logs, domain)
         tie_free = without_slopes(plain)
     else:
@@ -144,7 +144,7 @@ def sweep(
 
     scores, best, index, status, corrected = _choose(request, rows, plain, tie_free, squares, untied, bandwidths.shape)
     report = SweepReport(status, untied.share, corrected, routes)
-    if is_concrete(status) and status != Status.OK:
+    if is_concrete(status) and np.asarray(status) != Status.OK:
         warnings.warn(f"sweep: {report.message}", stacklevel=2)
     return Sweep(bandwidths, scores, best, index, report)
 

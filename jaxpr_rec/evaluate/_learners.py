@@ -15,10 +15,10 @@ from jax import Array, lax
 
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.precise import Precise
-from jaxpr_rec._core.pytree import is_concrete, pytree, static
+from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.report import Status
 from jaxpr_rec._core.wide import wide
-from jaxpr_rec.classify._model import Classifier, decided
+from jaxpr_rec.classify._model import Classifier, decided, with_module
 
 # After these a model still predicts, so its error rate means something.
 UNFINISHED = (
@@ -82,8 +82,8 @@ def decisions(learner: Learner, data: Data, trials: Trials, table: Any) -> tuple
     return (_cached if learner.is_ours else _decisions)(learner, data, trials, table)
 
 
-def scores_of(model: Any, rows: Precise) -> Array:
-    return model.scores(rows if isinstance(model, Classifier) else rows.read())
+def decisions_of(model: Any, rows: Precise) -> Any:
+    return model.predict_index(rows) if isinstance(model, Classifier) else decided(model.scores(rows.read()))
 
 
 def status_of_model(model: Any) -> Any:
@@ -96,7 +96,7 @@ def is_fault(status: Any) -> Any:
 
 def fault_of(model: Any, otherwise: Any) -> Any:
     status = status_of_model(model)
-    xp: Any = np if is_concrete((status, otherwise)) else jnp
+    xp, status, otherwise = with_module(status, otherwise)
     return xp.where(is_fault(status), status, otherwise).astype(np.int32)
 
 
@@ -113,7 +113,7 @@ def _decisions(learner: Learner, data: Data, trials: Trials, table: Any) -> tupl
         weights = _weights(data, entry, weights=trials.weights)
         model = learner(data, weights if learner.is_ours else weights.read())
         rows = jax.tree.map(jnp.asarray, data.x)[trials.rows(entry)] if trials.rows else jax.tree.map(_traced, data.x)
-        return decided(scores_of(model, rows)), jnp.asarray(status_of_model(model), jnp.int32)
+        return decisions_of(model, rows), jnp.asarray(status_of_model(model), jnp.int32)
 
     count = len(jax.tree.leaves(table)[0])
     most = max(1, _VALUES_SIDE_BY_SIDE // int(np.prod(data.x.shape)))

@@ -9,16 +9,16 @@ from jax import Array
 from jax.scipy.special import betainc
 
 from jaxpr_rec._core.checks import as_samples
-from jaxpr_rec._core.data import Data, make_data
+from jaxpr_rec._core.data import make_data, present_rows
 from jaxpr_rec._core.labels import Labels, as_labels
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import is_concrete, pytree
 from jaxpr_rec._core.report import Report, Screened, Status
 from jaxpr_rec._core.settings import NOT_NEGATIVE, OPEN_FRACTION, Settings, make_settings
+from jaxpr_rec._core.sizes import with_absent_rows
 from jaxpr_rec._core.wide import first_fault, spoiled, wide
-from jaxpr_rec.classify._model import decided
 from jaxpr_rec.evaluate._intervals import ErrorRate, exact_limits, rate_and_size
-from jaxpr_rec.evaluate._learners import are_counts, fault_of, scores_of
+from jaxpr_rec.evaluate._learners import are_counts, decisions_of, fault_of
 
 
 @pytree
@@ -65,7 +65,7 @@ def error_rate(
     )
     answers = _answers(model, x, y, weights, needs_known="priors" if priors is not None else None)
     found = _error_rate(answers, settings)
-    if is_concrete(found) and found.report.status == Status.TOO_FEW_SAMPLES:
+    if is_concrete(found) and np.asarray(found.report.status) == Status.TOO_FEW_SAMPLES:
         raise ValueError("priors must be positive for some class, and y must hold rows of each such class.")
     return found
 
@@ -77,7 +77,9 @@ def confusion_matrix(model: Any, x: Any, y: Any, *, weights: Any = None) -> Arra
     [[1 0]
      [1 2]]
     """
-    return _confusion(_answers(model, x, y, weights, "A confusion matrix"), c=len(model.classes))
+    return _confusion(
+        _answers(model, x, y, weights, "A confusion matrix"), c=len(model.classes), is_whole=weights is None
+    )
 
 
 def mcnemar(first: Any, second: Any, x: Any, y: Any, *, weights: Any = None, confidence: Any = 0.95) -> Comparison:
@@ -106,16 +108,8 @@ def _answers(model: Any, x: Any, y: Any, weights: Any, needs_known: str | None =
                 f"{needs_known or 'An error rate'} needs labels among the model's classes {model.classes}, but y has "
                 f"{np.asarray(y)[is_strange.argmax()]!r} in row {is_strange.argmax()}."
             )
-    rows = data.x if data.weights is None else _without_absent(data)
-    return _Answers(truth, decided(scores_of(model, rows)), data.weights, fault_of(model, data.status))
-
-
-@wide
-def _without_absent(data: Data) -> Precise:
-    """Absent rows may hold NaN, so the heaviest row stands in for them."""
-    weights = data.row_weights()
-    rows = jnp.where(weights > 0, jnp.arange(len(weights)), weights.argmax())
-    return jax.tree.map(lambda a: a[rows], data.x)
+    places, weights = with_absent_rows((truth, decisions_of(model, present_rows(data))), data.weights)
+    return _Answers(*places, weights, fault_of(model, data.status))  # type: ignore[call-arg]
 
 
 def _status(answers: _Answers, *, needs_known: bool) -> Array:
@@ -143,10 +137,10 @@ def _error_rate(answers: _Answers, settings: Settings) -> ErrorRate:
 
 
 @wide
-def _confusion(answers: _Answers, *, c: int) -> Array:
+def _confusion(answers: _Answers, *, c: int, is_whole: bool) -> Array:
     table = jnp.zeros((c, c)).at[answers.truth, answers.decisions].add(answers.row_weights())
     status = first_fault(answers.status, _status(answers, needs_known=True))
-    if answers.weights is None:  # counts stay whole past float32's 2²⁴, and -1 stands for NaN
+    if is_whole:  # counts stay whole past float32's 2²⁴, and -1 stands for NaN
         return jnp.where(status == Status.OK, table, -1).astype(int)
     return spoiled(table, status)
 

@@ -16,6 +16,7 @@ from jaxpr_rec._core.precise import Precise, as_precise, float_type
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree
 from jaxpr_rec._core.report import FitReport, Status
 from jaxpr_rec._core.settings import FINITE, FRACTION, NOT_NEGATIVE, Range, Settings, make_settings
+from jaxpr_rec._core.sizes import draws
 from jaxpr_rec._core.wide import by_rows, wide
 from jaxpr_rec._solve.linalg import LEAST_SHARE, Whitening, as_matrix, safe_sqrt, whitening_within
 from jaxpr_rec._solve.scatter import Frame
@@ -84,7 +85,7 @@ class Elliptical(Density):
 
     def sample(self, key: Array, n: int) -> Any:
         """n draws, (n, d)."""
-        return _sample(one_lane(self), key, n=whole_number("n", n, 0), dtype=float_type()).read()
+        return draws(_sample, one_lane(self), key, whole_number("n", n, 0), dtype=float_type()).read()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(mean={describe(self.mean)}, report={self.report})"
@@ -273,10 +274,10 @@ def _mahalanobis(model: Elliptical, q: Precise) -> Array:
 @wide
 def _sample(model: Elliptical, key: Array, *, n: int, dtype: Any) -> Precise:
     (first, second), spread, scale = jax.random.split(key), model._spread.wide(), model._frame.scale.wide()
-    draws = jax.random.normal(first, (n, len(scale)), dtype).astype(float) * model._stretches(second, n)
+    white = jax.random.normal(first, (n, len(scale)), dtype).astype(float) * model._stretches(second, n)
     if model._whitening is None:
-        return Precise(model._frame.origin.wide() + draws * safe_sqrt(spread))
+        return Precise(model._frame.origin.wide() + white * safe_sqrt(spread))
     # The whitening's axes have no derivative, and would not move smoothly with the covariance. This root does.
     ridge = jnp.where(model.report.floored > 0, LEAST_SHARE, 0) * jnp.eye(len(scale))
     root = jnp.linalg.cholesky(spread * scale * scale[:, None] + ridge)
-    return Precise(model._frame.origin.wide() + draws @ root.T / scale)
+    return Precise(model._frame.origin.wide() + white @ root.T / scale)

@@ -16,6 +16,7 @@ from jaxpr_rec._core.precise import Precise, two_sum
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree, static
 from jaxpr_rec._core.report import Report, Screened, Status
 from jaxpr_rec._core.settings import NOT_NEGATIVE, OPEN_FRACTION, Settings, make_settings
+from jaxpr_rec._core.sizes import with_absent_rows
 from jaxpr_rec._core.wide import block_rows, spoiled, wide
 from jaxpr_rec._solve.linalg import as_matrix, reciprocal
 from jaxpr_rec._solve.quantiles import chi_square_quantile, student_width
@@ -194,6 +195,9 @@ def _summarized(x: Precise, weights: Any, name: str, diagonal: bool, counts: boo
     require(checks if is_late else [*checks, is_finite])
     if not is_concrete(data):
         data = dataclasses.replace(data, status=_status(data, may_be_empty=bool(before)))
+    if before and len(x) <= block_rows(x.shape[1]):  # a stream's batches come in any size
+        x, weights = with_absent_rows(x, data.weights)
+        data = dataclasses.replace(data, x=x, weights=weights)
     found = summarize(data, "diagonal" if diagonal else "pooled", _of_counts if counts else _of_shares, *before)
     if is_late and not np.isfinite(found.mean).all():
         require([is_finite])

@@ -107,3 +107,15 @@ def test_a_users_map_and_learner():
     base = partial(pr.classify.fit_perceptron, epochs=2000)
     model = fit_generalized(X, RING, features=lambda x: (x**2).sum(axis=1), base=base)
     assert model.report.converged and (jax.jit(model.predict)(X) == RING).all()
+
+
+@pytest.mark.parametrize("offset", [0, 10, 1.7e9])
+@pytest.mark.parametrize("c", [2, 3])
+def test_scores_keep_their_digits_on_the_host_and_under_jit(offset, c):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(-99, 99, (500, 3)) / 64, rng.integers(0, c, 500)
+    rows, model = np.c_[np.ones(500), x], pr.classify.fit_mse(x + offset, y)
+    expected = rows @ np.linalg.lstsq(rows, np.eye(c)[y])[0]
+    for scores in (model.scores(x + offset), jax.jit(model.scores)(pr.precise(x + offset))):
+        gaps = np.diff(np.asarray(scores, float))
+        np.testing.assert_allclose(gaps / gaps.std(), np.diff(expected) / np.diff(expected).std(), atol=1e-5)

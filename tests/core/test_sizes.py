@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 X = np.random.default_rng(0).normal(size=(40, 2))
 Y = X[:, 0] > 0
 Q = np.random.default_rng(1).normal(size=(1536, 2))
+KDE, WISHART = pr.density.fit_parzen(X, 0.5), pr.parametric.fit_normal_inverse_wishart(X)
 
 METHODS = {
     "pdf": lambda: pr.density.fit_parzen(X, 0.5).pdf,
@@ -23,16 +24,41 @@ METHODS = {
     "gaussian": lambda: pr.parametric.fit_gaussian(X).pdf,
     "linear": lambda: pr.classify.linear([1.0, 2.0]).predict_proba,
     "bayes": lambda: pr.classify.fit_bayes(X, Y, density=pr.parametric.fit_gaussian).predict_proba,
+    "committee": lambda: pr.classify.fit_one_vs_rest(X, Y + (X[:, 1] > 0) * 1, base=pr.classify.fit_mse).predict_proba,
+    "svm": lambda: pr.classify.fit_svm(X, Y).scores,
+    "distance": lambda: pr.classify.linear([1.0, 2.0]).distance,
+    "quantile": lambda: lambda q: KDE.marginal(0).quantile(abs(q[:, 0]) % 1),
+    "draws": lambda: lambda q: KDE.sample(jax.random.key(0), len(q)),
+    "student's draws": lambda: lambda q: WISHART.predictive.sample(jax.random.key(0), len(q)),
+    "basis": lambda: lambda q: pr.density.basis_functions("hermite", q, 3),
+    "loss": lambda: pr.criteria.logistic_loss,
+}
+LINE = pr.classify.linear([1.0, 2.0])
+TOTALS = {
+    "error rate": lambda q: pr.evaluate.error_rate(LINE, q, q[:, 0] > 0).interval,
+    "confusion": lambda q: pr.evaluate.confusion_matrix(LINE, q, q[:, 0] > 0),
+    "moments": lambda q: pr.parametric.moments(X).update(q).covariance(),
+    "series": lambda q: pr.density.fit_series(X, terms=3).update(q).coefficients,
 }
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_loop_over_numbers_of_queries_compiles_nothing(name, caplog):
     method = METHODS[name]()
-    expected = np.asarray(method(Q))
+    expected, _ = np.asarray(method(Q)), method(Q[:1100])
     with jax.log_compiles():
         for m in (1025, 1300, 1535):
             np.testing.assert_allclose(method(Q[:m]), expected[:m], rtol=1e-6, equal_nan=False)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("name", TOTALS)
+def test_a_loop_over_batches_compiles_nothing(name, caplog):
+    total = TOTALS[name]
+    expected = jax.jit(total)(Q[:1300])
+    total(Q[:1025])
+    with jax.log_compiles():
+        np.testing.assert_allclose(total(Q[:1300]), expected, rtol=1e-5)
     assert "Compiling" not in caplog.text
 
 

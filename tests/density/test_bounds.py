@@ -1,5 +1,7 @@
 """Bounds and periods."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from scipy import integrate, stats
 
 import jaxpr_rec as pr
 from jaxpr_rec._core.report import Status
+from jaxpr_rec.density import _folding
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -36,6 +39,22 @@ def test_a_slope_at_a_bound_leaves_no_first_order_bias(window):
     """The density is 1/2 + x. Reflection errs by 0.8 standard deviations of the window: 0.04."""
     x, h = np.sqrt(0.25 + 2 * EVEN) - 0.5, 0.05 * (1 if window == "gaussian" else 5**0.5)
     np.testing.assert_allclose(fit(x, h, window=window, bounds=(0, 1)).pdf(LINE), 0.5 + LINE, atol=6e-3)
+
+
+def test_a_decay_is_followed_up_to_its_bound():
+    """At 0 reflection errs by 0.20, and a straight line through the samples near it by 0.07."""
+    values = fit(stats.expon.ppf(EVEN), 0.3, bounds=(0, None)).pdf(LINE)
+    np.testing.assert_allclose(values, np.exp(-LINE), atol=0.035)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [0, 9], ids=["at the bound", "far from it"])
+def test_picking_the_rows_near_a_wall_changes_nothing(offset, monkeypatch):
+    x, weights = np.c_[R(0).exponential(size=600) + offset, R(1).normal(size=600)], R(2).integers(0, 3, 600)
+    q, estimate = np.c_[LINE[:16] + offset, LINE[::26]], partial(fit, x, 0.2, weights=weights, bounds=[(0, None), None])
+    expected = np.asarray(estimate().logpdf(q), float)
+    monkeypatch.setattr(_folding, "_FEW_ROWS", 0)
+    oracle.assert_within_bound(estimate().logpdf(q), expected)
 
 
 def test_a_density_that_vanishes_at_a_bound():

@@ -95,7 +95,7 @@ def test_the_bootstrap_is_not_fooled_by_a_learner_that_memorises():
 def test_a_new_setting_compiles_nothing_and_a_bad_one_is_named(caplog):
     cross_validate(partial(fit_fisher, shrinkage=0.1), X, Y, key=KEY)
     with jax.log_compiles():
-        assert cross_validate(partial(fit_fisher, shrinkage=1.0), X, Y, key=KEY).rate > 0.03
+        assert float(cross_validate(partial(fit_fisher, shrinkage=1.0), X, Y, key=KEY).rate) > 0.03
     assert "Compiling" not in caplog.text
     with pytest.raises(ValueError, match="shrinkage must be"):
         cross_validate(partial(fit_fisher, shrinkage=2.0), X, Y, key=KEY)

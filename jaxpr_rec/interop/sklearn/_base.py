@@ -14,7 +14,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxpr_rec._core.labels import distinct
 from jaxpr_rec._core.report import ConvergenceWarning
+from jaxpr_rec.classify._model import by_columns, decided
 
 
 def only(default: Any, *others: Any) -> Any:
@@ -33,7 +35,7 @@ class Adapter(BaseEstimator):
     def _refuse_unsupported(self) -> None:
         for field in dataclasses.fields(self):
             value, allowed = getattr(self, field.name), field.metadata.get("allowed")
-            if allowed and not any(np.array_equal(value, choice) for choice in allowed):
+            if allowed and value is not field.default and not any(np.array_equal(value, choice) for choice in allowed):
                 choices = " or ".join(map(repr, allowed))
                 raise ValueError(f"{type(self).__name__} does not support {field.name}={value!r}. Give it {choices}.")
 
@@ -55,15 +57,17 @@ class Classifier(ClassifierMixin, Adapter):
         return self._checked_fit(X, y, None)
 
     def predict(self, X: Any) -> np.ndarray:
-        index = self._scores(X).argmax(axis=1)
+        index = decided(self._scores(X))
         return self.classes_[index]
 
     def _checked_fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
         self._refuse_unsupported()
         X, y = validate_data(self, X, y)
-        check_classification_targets(y)
-        self.classes_ = np.unique(y)
-        index = np.searchsorted(self.classes_, y)
+        if y.dtype.kind in "iu":  # which are always classes, and are counted ten times faster than they are sorted
+            self.classes_, index = distinct(y, None)
+        else:
+            check_classification_targets(y)
+            self.classes_, index = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y must hold at least two classes, but has one class.")
         with warnings.catch_warnings(record=True) as caught:
@@ -76,7 +80,7 @@ class Classifier(ClassifierMixin, Adapter):
 
     def _scores(self, X: Any) -> np.ndarray:
         X = self._queries(X)
-        return np.array(self.model_.scores(X), float)
+        return by_columns(self.model_._scores_at(X)).astype(float)
 
 
 class Weighted(Classifier):

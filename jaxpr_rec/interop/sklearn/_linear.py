@@ -76,7 +76,7 @@ class Perceptron(Weighted, Deciding):
         weights, c = self._by_class(self.class_weight, index, weights), len(self.classes_)
         if self.shuffle:
             X, index, weights = _merged(X, index, weights)
-        if len(np.unique(index if weights is None else index[weights > 0])) < 2:
+        if np.count_nonzero(np.bincount(index, weights)) < 2:
             raise ValueError("y must hold at least two classes with positive weight.")
         state = check_random_state(self.random_state)
         vectors, epochs = zip(*(self._separate(X, index != k, weights, state) for k in range(c == 2, c)))
@@ -108,13 +108,15 @@ class Perceptron(Weighted, Deciding):
         return a, epochs
 
 
-def _merged(X: np.ndarray, index: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _merged(X: np.ndarray, index: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray, Any]:
     """Equal rows as one, in an order of their own, so that a weight and a repetition take the same updates."""
     rows = np.arange(len(X)) if weights is None else np.flatnonzero(weights)
-    marks = np.einsum("nd,d->n", X, np.random.default_rng(0).uniform(1, 2, X.shape[1]))
-    rows = rows[np.lexsort((marks[rows], index[rows]))]
-    X, index, is_new = X[rows], index[rows], np.diff(marks[rows], prepend=np.nan) != 0
+    marks = np.einsum("nd,d->n", X, np.random.default_rng(0).uniform(1, 2, X.shape[1])) + np.pi * index
+    rows = rows[np.argsort(marks[rows])]
+    X, index, is_new = X.take(rows, axis=0), index[rows], np.diff(marks[rows], prepend=np.nan) != 0
     maybe = np.flatnonzero(~is_new)
     is_new[maybe] = (X[maybe] != X[maybe - 1]).any(axis=1) | (index[maybe] != index[maybe - 1])
     totals = np.bincount(is_new.cumsum() - 1, np.ones(len(X)) if weights is None else weights[rows])
-    return (X, index, totals) if is_new.all() else (X[is_new], index[is_new], totals)
+    if not is_new.all():
+        return X[is_new], index[is_new], totals
+    return X, index, None if weights is None else totals
