@@ -14,7 +14,6 @@ from bench import (
     discriminants,
     distributions,
     grids,
-    interfaces,
     logistic,
     neighbours,
     parametric,
@@ -39,7 +38,6 @@ TOPICS = {
     "discriminants": discriminants.DISCRIMINANTS,
     "logistic": logistic.LOGISTIC,
     "svm": svm.SVM,
-    "interfaces": interfaces.INTERFACES,
 }
 HEADINGS = ("Case", "First call", "Warm", "Peak MiB", "Error", "Peer", "Its time", "Its error", "Ratio", "Target")
 
