@@ -7,6 +7,8 @@ from jaxpr_rec._core.tuning import tuning
 from jaxpr_rec._pairs.nearest import nearest
 from jaxpr_rec.storage import load, save
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ConvergenceWarning",
     "FitReport",

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_column
+from jaxpr_rec._core.columns import require_same_columns
 from jaxpr_rec._core.data import Data, make_data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, as_precise, float_type
@@ -144,6 +145,7 @@ def parzen_log_sum(
     """
     if isinstance(bandwidth, str) or (bandwidth is None and bandwidth_matrix is None):
         raise ValueError("Give bandwidth or bandwidth_matrix as numbers. density.select_bandwidth applies a rule.")
+    require_same_columns(x, q, "q")
     mixture = make_mixture(
         x,
         bandwidth,

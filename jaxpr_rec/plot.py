@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxpr_rec import criteria, evaluate
 from jaxpr_rec._core.checks import as_samples
+from jaxpr_rec._core.columns import columns_of, require_same_columns
 from jaxpr_rec._core.labels import Labels, as_labels
 from jaxpr_rec.density import Grid, Parzen, Sweep
 
@@ -46,7 +47,7 @@ def contours(
     ax.contourf(*axes, values.T, [*levels, 2 * values.max()], colors=shades)
     lines = ax.contour(*axes, values.T, levels, colors=[color], linewidths=1)
     ax.clabel(lines, fmt={level: f"{100 * mass:g}%" for level, mass in zip(lines.levels, masses[places])}, colors="k")
-    return ax
+    return _named(ax, model)
 
 
 def sweep(found: Sweep, ax: "Axes | None" = None) -> "Axes":
@@ -73,6 +74,7 @@ def regions(model: Any, x: Any, y: Any, ax: "Axes | None" = None, *, size: int =
 
     For a support vector machine it also rings the support vectors and, with two classes, dashes the margin.
     """
+    require_same_columns(model, x, "x")
     ax, points = _axes(ax), np.asarray(as_samples(x).read(), float)
     if points.shape[1] != 2:
         raise ValueError(f"x must have 2 features to be drawn, but has {points.shape[1]}.")
@@ -95,7 +97,7 @@ def regions(model: Any, x: Any, y: Any, ax: "Axes | None" = None, *, size: int =
         if len(model.classes) == 2:
             ax.contour(*axes, scores[..., 1], [-1, 1], colors="k", linewidths=0.8, linestyles="dashed")
     ax.legend()
-    return ax
+    return _named(ax, x)
 
 
 def history(model: Any, ax: "Axes | None" = None, *, label: str | None = None, **style: Any) -> "Axes":
@@ -146,12 +148,20 @@ def _axes(ax: "Axes | None") -> "Axes":
     return pyplot.subplots(layout="constrained")[1]
 
 
+def _named(ax: "Axes", source: Any) -> "Axes":
+    ax.set(**dict(zip(("xlabel", "ylabel"), columns_of(source) or ())))
+    return ax
+
+
 def _on_grid(model: Any, d: int, size: int, limits: Any) -> tuple[list[np.ndarray], np.ndarray]:
     if isinstance(model, Parzen):
         model = model.grid(size, limits=limits)
     if isinstance(model, Grid):
         if len(model.axes) != d or model.pdf.ndim != d:
-            raise ValueError(f"This picture is of one density of {d} feature(s), not of {model}.")
+            raise ValueError(
+                f"This picture is of one density of {d} feature(s), and these values have {model.pdf.ndim} axes. "
+                "plot.density draws one feature, plot.contours two, and marginal picks them."
+            )
         return [np.asarray(axis) for axis in model.axes], np.asarray(model.pdf)
     if limits is None:
         raise ValueError(f"Give limits as (low, high): a {type(model).__name__} has no grid of its own.")

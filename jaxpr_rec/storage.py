@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpr_rec._core.columns import columns_of, with_columns
 from jaxpr_rec._core.labels import Labels
 from jaxpr_rec._core.precise import Precise, precise
 from jaxpr_rec._core.pytree import is_concrete
@@ -41,6 +42,8 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     arrays: dict[str, Any] = {}
     manifest = {"format": FORMAT, "version": VERSION, "model": _encode(model, arrays, "model")}
     target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {target.parent} to save {target.name} in.")
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with draft.open("xb") as file:
@@ -114,8 +117,12 @@ def _encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
     if isinstance(value, Settings):  # the checks are code, and the model's report holds their verdict
         value = dataclasses.replace(value, ranges=())
     if _is_record(type(value)) and not isinstance(value, Window):
-        fields = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
-        return {"type": _name(type(value)), "fields": _encode(dict(fields), arrays, where)["dict"]}
+        names = (
+            [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else value._fields
+        )
+        fields = _encode({name: getattr(value, name) for name in names}, arrays, where)["dict"]
+        columns = columns_of(value)
+        return {"type": _name(type(value)), "fields": fields} | ({"columns": columns} if columns else {})
     if type(value) in (list, tuple):
         return {type(value).__name__: [_encode(item, arrays, f"{where}[{i}]") for i, item in enumerate(value)]}
     if type(value) is dict and all(isinstance(key, str) for key in value):
@@ -170,7 +177,7 @@ def _decode(node: Any, arrays: Any, types: dict[str, type]) -> Any:
             numbers = Precise(jax.device_put(value)) if is_held else precise(value)
             return numbers if rest is None else dataclasses.replace(numbers, rest=inner(rest))
         case {"type": name, "fields": fields}:
-            return types[name](**inner({"dict": fields}))
+            return with_columns(types[name](**inner({"dict": fields})), node.get("columns"))
         case {"dict": items}:
             return {key: inner(item) for key, item in items.items()}
         case {"list": items}:

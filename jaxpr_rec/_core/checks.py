@@ -73,6 +73,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def require_key(key: Any, is_optional: bool = False) -> None:
+    is_typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim
+    is_raw = isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1
+    if not (is_typed or is_raw or (is_optional and key is None)):
+        raise ValueError(f"key must be like jax.random.key(0), not {key!r}.")
+
+
 def require_room(what: str, size: int, remedy: str) -> None:
     """Refuse at once a request of `size` bytes that the device cannot hold."""
     try:

@@ -1,6 +1,7 @@
 """Between the labels that a user has and the numbers 0 to c - 1."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -51,6 +52,18 @@ class Labels:
             return np.array([places.get(value, -1) for value in found.tolist()], np.int32)[index]
         matches = y[:, None] == self._for_tracing()[:-1]
         return jnp.where(matches.any(axis=1), matches.argmax(axis=1), -1).astype(jnp.int32)
+
+    def arranged(self, given: Any, name: str) -> Any:
+        """Numbers for each class, or each pair, in the order of the classes if a dict or pandas has labelled them."""
+        if isinstance(given, Mapping):
+            if missing := [label for label in self.values if label not in given]:
+                raise ValueError(f"{name} must have an entry for each class, but has none for {missing[0]!r}.")
+            return [self.arranged(given[label], name) for label in self.values]
+        if hasattr(given, "iloc") and all(set(self.values) <= set(axis) for axis in given.axes):
+            return given.to_numpy()[
+                np.ix_(*([list(axis).index(label) for label in self.values] for axis in given.axes))
+            ]
+        return given
 
     def _for_tracing(self) -> jax.Array:
         table = self._with_no_class()

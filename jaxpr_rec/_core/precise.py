@@ -164,14 +164,14 @@ def _as_array(x: Any, name: str) -> Any:
         raise ValueError(f"{name} must be an array, not an iterator. density.stream_parzen reads samples in chunks.")
     if not is_concrete(x):  # a list that holds traced numbers
         return jnp.asarray(x)
+    if isinstance(x, np.ma.MaskedArray):
+        return np.where(x.mask, np.longdouble(np.nan), x.data) if np.ma.is_masked(x) else x.data
+    if hasattr(x, "iloc") and x.ndim == 2 and len(set(x.dtypes)) > 1:
+        # A data frame would merge int64 and float columns into float64, and round the integers.
+        columns = [_as_array(x.iloc[:, k], f"Column {label!r} of {name}") for k, label in enumerate(x.columns)]
+        if all(column.dtype.kind in "biuf" for column in columns):
+            return np.stack(columns, axis=1, dtype=np.longdouble)
     try:
-        if isinstance(x, np.ma.MaskedArray):
-            return np.where(x.mask, np.longdouble(np.nan), x.data) if np.ma.is_masked(x) else x.data
-        if hasattr(x, "iloc") and x.ndim == 2 and len(set(x.dtypes)) > 1:
-            # A data frame would merge int64 and float columns into float64, and round the integers.
-            columns = [_as_array(x.iloc[:, k], name) for k in range(x.shape[1])]
-            if all(column.dtype.kind in "biuf" for column in columns):
-                return np.stack(columns, axis=1, dtype=np.longdouble)
         array = np.asarray(x)
         return array.astype(np.longdouble) if array.dtype == object else array
     except (TypeError, ValueError) as error:

@@ -36,6 +36,10 @@ def rebuilder(tree: Any) -> Callable[[Sequence[Any]], Any]:
 
 def describe(value: Any) -> str:
     """A few numbers in full, and anything larger as `float32[1000, 3]`."""
+    if type(value) is dict:
+        return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in value.items()) + "}"
+    if type(value) in (list, tuple):
+        return f"({', '.join(map(describe, value))})"
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         return repr(value)
     if is_concrete(value) and value.size <= 4:
@@ -44,6 +48,7 @@ def describe(value: Any) -> str:
 
 
 def _short_repr(self: Any) -> str:
-    values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-    shown = (f"{name}={describe(value)}" for name, value in values.items() if name[0] != "_" and value is not None)
+    """What the class lists as `_shown`, or else its public fields."""
+    names = getattr(self, "_shown", None) or [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+    shown = (f"{name}={describe(value)}" for name in names if (value := getattr(self, name)) is not None)
     return f"{type(self).__name__}({', '.join(shown)})"

@@ -1,6 +1,8 @@
 """How a fit went, in a form that survives `jit` and `vmap`."""
 
 import enum
+import inspect
+import traceback
 import warnings
 from typing import Any
 
@@ -89,6 +91,12 @@ class ConvergenceWarning(UserWarning):
 
 
 def warn_unless_converged(report: Report) -> None:
-    """Call it from the public function, so that the warning points at the user's line."""
     if is_concrete(report.status) and np.any(np.asarray(report.status) != Status.OK):
-        warnings.warn(report.message, ConvergenceWarning, stacklevel=3)
+        warn(report.message, ConvergenceWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """With the user's line as its source."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    depth = next(depth for depth, name in enumerate(callers, 1) if not name.startswith(("jaxpr_rec.", "jax.")))
+    warnings.warn(message, category, stacklevel=depth)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpr_rec._core.checks import require_key
 from jaxpr_rec._core.meshes import is_spread
 from jaxpr_rec._core.opaque import is_eager
 from jaxpr_rec._core.precise import Precise, aligned_copy, as_precise, done_reading
@@ -40,6 +41,7 @@ def in_few_sizes(function: Callable[..., Any], model: Any, *rows: Precise, shape
 
 def draws(function: Callable[..., Any], model: Any, key: jax.Array, n: int, **static: Any) -> Any:
     """`function(model, key, n=n)`, whose first rows must be the same however many more it is asked for."""
+    require_key(key)
     size = rounded_up(n) if may_pad(model, key) else n
     found = function(model, key, n=size, **static)
     return found if size == n else first_rows(found, (n,))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import as_queries, as_samples, require, require_room
+from jaxpr_rec._core.columns import require_same_columns
 from jaxpr_rec._core.data import rows_check
 from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, float_type
@@ -40,6 +41,7 @@ def nearest(q: Any, x: Any, k: int = 1) -> tuple[Array, Array]:
     >>> distances.tolist(), indices.tolist()
     ([[0.25, 0.75]], [[1, 0]])
     """
+    require_same_columns(x, q, "q")
     samples = as_samples(x)
     queries, shape = as_queries(q, samples.shape[1])
     if not hasattr(k, "__index__") or not 1 <= operator.index(k) <= len(samples):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.labels import labelled
@@ -54,6 +55,7 @@ class Bayes(BayesRule):
         return _left_out(self, data) if all(hasattr(density, "loo_logpdf") for density in self._densities) else None
 
 
+@remembers_columns
 def fit_bayes(
     x: Any,
     y: Any,
@@ -90,7 +92,7 @@ def fit_bayes(
     if density is not None and not callable(density):
         raise ValueError(f"density must be a function like density.fit_parzen, not {density!r}.")
     data, labels = labelled(x, y, weights, n_classes)
-    report, decision = _decide(data, make_settings(**decision_settings(priors, loss, len(labels))))
+    report, decision = _decide(data, make_settings(**decision_settings(priors, loss, labels)))
     if density is None:
         shared, dropped, floored = _shared_bandwidth(data)
         density = partial(_parzen, shared=shared, is_shared=with_module(dropped)[1] + with_module(floored)[1] > 0)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxpr_rec._core.checks import finite, whole_number
 from jaxpr_rec._core.data import Data
+from jaxpr_rec._core.labels import Labels
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import pytree, static
 from jaxpr_rec._core.settings import POSITIVE, Range, Settings
@@ -21,8 +22,9 @@ _LOSS = Range(
 )
 
 
-def decision_settings(priors: Any, loss: Any, c: int) -> dict[str, tuple[Any, ...]]:
+def decision_settings(priors: Any, loss: Any, labels: Labels) -> dict[str, tuple[Any, ...]]:
     """Keywords for `make_settings`."""
+    priors, loss, c = labels.arranged(priors, "priors"), labels.arranged(loss, "loss"), len(labels)
     return {"priors": (priors, POSITIVE, (c,)), "loss": (loss, _LOSS, (c, c))}
 
 

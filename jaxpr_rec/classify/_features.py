@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_samples, require_room, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import make_data
 from jaxpr_rec._core.precise import Precise, as_precise
 from jaxpr_rec._core.pytree import pytree, static
@@ -42,6 +43,7 @@ class Generalized(Classifier):
         return self.base.scores(_mapped(self._features, self._frame, x))
 
 
+@remembers_columns
 def fit_generalized(
     x: Any,
     y: Any,

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpr_rec._core.checks import one_of, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import pytree
@@ -37,6 +38,7 @@ class Fisher(Linear):
         return _transform((self._frame, self._directions), rows).reshape(*shape, self._directions.shape[1])
 
 
+@remembers_columns
 def fit_fisher(
     x: Any,
     y: Any,
@@ -79,7 +81,8 @@ def fit_fisher(
         raise ValueError(f"priors goes with threshold='prior', and threshold={threshold!r} would ignore it.")
     moments = scatter(data)
     settings = make_settings(
-        shrinkage=(shrinkage_amount(shrinkage, data, moments), FRACTION), priors=(priors, POSITIVE, (len(labels),))
+        shrinkage=(shrinkage_amount(shrinkage, data, moments), FRACTION),
+        priors=(labels.arranged(priors, "priors"), POSITIVE, (len(labels),)),
     )
     return _fit(moments, settings, threshold=threshold, count=count)._with_labels(labels)
 

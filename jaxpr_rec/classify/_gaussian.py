@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import Labels, labelled
 from jaxpr_rec._core.precise import Precise
@@ -105,6 +106,7 @@ class Quadratic(GaussianRule):
         return _log_joint((self._gaussians, self._decision), x)
 
 
+@remembers_columns
 def fit_lda(
     x: Any,
     y: Any,
@@ -119,7 +121,7 @@ def fit_lda(
 
     Args:
         x, y, weights, n_classes, shrinkage: As in `fit_fisher`.
-        priors: One for each class, in the order of `classes`. By default their shares of the weight.
+        priors: One for each class, in the order of `classes` or by label. By default their shares of the weight.
         loss: (c, c), where loss[i, j] is the cost of deciding class i when j is true. `predict` then takes the least
             risk, and `predict_proba` is still the posterior.
 
@@ -133,6 +135,7 @@ def fit_lda(
     return _fitted(scatter(data), data, labels, priors, loss, shrinkage, None)
 
 
+@remembers_columns
 def fit_qda(
     x: Any,
     y: Any,
@@ -203,7 +206,7 @@ def _fitted(
     settings = make_settings(
         shrinkage=(shrinkage, FRACTION, *([] if pooling is None else [(), (len(labels),)])),
         pooling=(pooling, FRACTION),
-        **decision_settings(priors, loss, len(labels)),
+        **decision_settings(priors, loss, labels),
     )
     model = _fit(moments, settings)
     if data is None and is_concrete(model):

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise
@@ -34,6 +35,7 @@ class SeparationReport(FitReport):
         return np.vectorize(lambda code: _OUTCOMES.get(code, "invalid"))(self.status)[()]
 
 
+@remembers_columns
 def fit_ho_kashyap(
     x: Any,
     y: Any,

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxpr_rec._core.checks import one_of, whole_number
+from jaxpr_rec._core.checks import one_of, require_key, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, float_type
@@ -40,6 +41,7 @@ from jaxpr_rec.classify._newton import (
 _DEFAULTS = {"newton": (200, 1e-8), "gradient": (10_000, 1e-5), "minibatch": (1000, 1e-3)}
 
 
+@remembers_columns
 def fit_logistic(
     x: Any,
     y: Any,
@@ -89,6 +91,7 @@ def fit_logistic(
     one_of("solver", solver, _DEFAULTS)
     refuse_unused(solver, "gradient minibatch", rate=rate, optimizer=optimizer, standardize=None if standardize else 0)
     refuse_unused(solver, "minibatch", batch_size=batch_size, key=key)
+    require_key(key, is_optional=True)
     require_optimizer(optimizer, rate)
     data, labels = labelled(x, y, weights, n_classes)
     settings = make_settings(

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import require_room
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data, present_rows
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, done_reading
@@ -56,6 +57,7 @@ class Committee(Classifier):
         return in_few_sizes(combined, (self.members, self._presence), x, shape=(len(x),))
 
 
+@remembers_columns
 def fit_one_vs_rest(
     x: Any,
     y: Any,
@@ -82,6 +84,7 @@ def fit_one_vs_rest(
     return model
 
 
+@remembers_columns
 def fit_one_vs_one(
     x: Any,
     y: Any,

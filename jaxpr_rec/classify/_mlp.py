@@ -13,7 +13,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxpr_rec._core.checks import one_of, require_room, whole_number
+from jaxpr_rec._core.checks import one_of, require_key, require_room, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, float_type
@@ -35,6 +36,7 @@ _LEAST_PATIENCE = 200  # steps, because a few rows make an epoch too short to le
 _ADAM = partial(optax.adam, eps_root=1e-20)  # which keeps derivatives through the steps finite at a zero gradient
 
 
+@remembers_columns
 def fit_mlp(
     x: Any,
     y: Any,
@@ -89,8 +91,7 @@ def fit_mlp(
     one_of("loss", loss, LOSSES)
     activation_of(activation)
     require_optimizer(optimizer, rate)
-    if not isinstance(key, jax.Array | np.ndarray) or not key.size:
-        raise ValueError(f"key must be like jax.random.key(0), not {key!r}.")
+    require_key(key)
     if validation is not None and not (isinstance(validation, float | np.floating) and 0 < validation < 1):
         raise ValueError(f"validation must be a share between 0 and 1, and not traced, but is {validation!r}.")
     data, labels = labelled(x, y, weights, n_classes)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_queries, require
+from jaxpr_rec._core.columns import require_same_columns
 from jaxpr_rec._core.data import Data, rows_check
 from jaxpr_rec._core.labels import Labels
 from jaxpr_rec._core.precise import Precise
@@ -29,6 +30,10 @@ class Classifier:
     report: Any  # a `Report`, of the method's own kind
     _temperature: Any = dataclasses.field(default=None, kw_only=True)  # None if the scores are log probabilities
     _labels: Labels = static(default=None, kw_only=True)  # None inside a core, so that new labels compile nothing
+
+    @property
+    def _shown(self) -> tuple[str, ...]:
+        return ("report",) if self._labels is None else ("classes", "n_features", "report")
 
     @property
     def n_features(self) -> int:
@@ -88,6 +93,7 @@ class Classifier:
     def _rows(self, x: Any) -> tuple[Precise, tuple[int, ...]]:
         if np.ndim(self.report.status):
             raise ValueError("This model holds the lanes of a vmap. Call its methods under jax.vmap too.")
+        require_same_columns(self, x, "x")
         rows, shape = as_queries(x, self.n_features, "x")
         require([rows_check(Status.BAD_QUERIES, "x", rows)])
         return rows, shape

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxpr_rec._core.checks import Check, as_column, finite, one_of, require, status_of, whole_number
+from jaxpr_rec._core.checks import Check, as_column, finite, one_of, require, require_key, status_of, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data, is_absent
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise
@@ -43,6 +44,7 @@ from jaxpr_rec.classify._steps import mse_step
 _DEFAULTS = {"pinv": (1, None), "gradient": (1000, 1e-6), "lms": (200, 1e-2)}
 
 
+@remembers_columns
 def fit_mse(
     x: Any,
     y: Any,
@@ -92,6 +94,7 @@ def fit_mse(
     require_optimizer(optimizer)
     if rate is not None and isinstance(optimizer, optax.GradientTransformation):
         raise ValueError("This optimizer has its own rate. Leave rate out, or pass a function such as optax.adam.")
+    require_key(key, is_optional=True)
     data, labels = labelled(x, y, weights, n_classes)
     if not isinstance(margins, str) or margins != "ones":
         require_two_classes(labels, "margins other than 'ones'")

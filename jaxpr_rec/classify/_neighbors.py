@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpr_rec._core.checks import require, status_of, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, float_type, on_device
@@ -40,6 +41,7 @@ class Neighbors(BayesRule):
         return _left_out(self._around, self._decision, dtype=float_type())
 
 
+@remembers_columns
 def fit_neighbors(
     x: Any,
     y: Any,
@@ -73,7 +75,7 @@ def fit_neighbors(
     data, labels = labelled(x, y, weights, n_classes)
     around = Neighborhood(on_device(data), whole_number("k", k))
     require([around.check()])
-    report, decision = _fit(around, make_settings(**decision_settings(priors, loss, len(labels))))
+    report, decision = _fit(around, make_settings(**decision_settings(priors, loss, labels)))
     return Neighbors(report, around.with_status(report.status), _decision=decision)._with_labels(labels)
 
 

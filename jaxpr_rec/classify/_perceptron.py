@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpr_rec._core.checks import one_of, whole_number
+from jaxpr_rec._core.checks import one_of, require_key, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.opaque import platform
@@ -44,6 +45,7 @@ class PerceptronReport(FitReport):
     updates: Any = None
 
 
+@remembers_columns
 def fit_perceptron(
     x: Any,
     y: Any,
@@ -94,6 +96,7 @@ def fit_perceptron(
         raise ValueError(f"decay is for increment='variable', not {increment!r}.")
     if increment == "absolute" and update == "batch":
         raise ValueError("increment='absolute' puts one sample right, so it needs update='single'.")
+    require_key(key, is_optional=True)
     data, labels = labelled(x, y, weights, n_classes)
     settings = make_settings(
         rate=(rate, POSITIVE),
@@ -107,6 +110,7 @@ def fit_perceptron(
     return model._with_labels(labels)
 
 
+@remembers_columns
 def fit_relaxation(
     x: Any,
     y: Any,
@@ -133,6 +137,7 @@ def fit_relaxation(
 
     Motzkin and Schoenberg (1954), The relaxation method for linear inequalities.
     """
+    require_key(key, is_optional=True)
     data, labels = labelled(x, y, weights, n_classes)
     settings = make_settings(rate=(rate, POSITIVE), margin=(margin, POSITIVE), initial=initial_setting(initial, data))
     plan = _plan(data, update, "relaxation", epochs, False, pocket, standardize, history, key)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import one_of, require_room, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.precise import Precise, float_type, on_device, with_slope_of
@@ -30,6 +31,7 @@ from jaxpr_rec.classify._svm_model import SVM, Expansion, LinearSVM, SVMReport
 KERNEL_OPTIONS = {"linear": (), "rbf": ("gamma",), "poly": ("gamma", "degree", "coef0"), "sigmoid": ("gamma", "coef0")}
 
 
+@remembers_columns
 def fit_svm(
     x: Any,
     y: Any,

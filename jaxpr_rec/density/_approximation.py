@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import Check, finite, require
+from jaxpr_rec._core.columns import keeps_columns, remembers_columns
 from jaxpr_rec._core.data import Data, make_data
 from jaxpr_rec._core.precise import Precise, as_precise, on_device
 from jaxpr_rec._core.pytree import pytree, static
@@ -99,6 +100,8 @@ class Root:
     _function: Callable[..., Any] = static()
     _row_shape: tuple[int, ...] = static()
 
+    _shown = ("value", "steps", "report")
+
     @property
     def value(self) -> Any:
         """The estimate of the root, shaped like `start`."""
@@ -108,6 +111,7 @@ class Root:
     def steps(self) -> Any:
         return self._clock.rows.read()
 
+    @keeps_columns
     def update(self, x: Any, weights: Any = None) -> "Root":
         """Take a step for each further row, as if it had followed the others in one call."""
         data = batch(x, weights, (*self._row_shape, 1)[0], self.report)
@@ -116,6 +120,7 @@ class Root:
         return found
 
 
+@remembers_columns
 def robbins_monro(
     function: Callable[..., Any],
     start: Any,

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import as_queries, finite, require
+from jaxpr_rec._core.columns import keeps_columns, remembers_columns, require_same_columns
 from jaxpr_rec._core.data import Data, make_data, rows_check
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, on_device
@@ -52,6 +53,7 @@ class Expansion(Density):
     def _at_queries(self, q: Any, in_logs: bool) -> Array:
         if np.ndim(self.report.status):
             raise ValueError("This model holds the lanes of a vmap. Call its methods under jax.vmap too.")
+        require_same_columns(self, q, "q")
         rows, shape = as_queries(q, self.n_features)
         require([rows_check(Status.BAD_QUERIES, "q", rows)])
         return self._at(rows, in_logs).reshape(shape) if len(rows) else jnp.zeros(shape)
@@ -88,6 +90,7 @@ class OnlineDensity(Expansion):
     def n_features(self) -> int:
         return self._settings.values["bounds"].shape[-2]
 
+    @keeps_columns
     def update(self, x: Any, weights: Any = None) -> "OnlineDensity":
         """Take in one more sample, or a batch, as if it had followed the others in one call."""
         found, fault = _update(self, batch(x, weights, self.n_features, self.report))
@@ -120,6 +123,7 @@ class OnlineDensity(Expansion):
         return sum_over_blocks(lambda b: term(self._values(b.x.wide())[0], b.row_weights()), data, scaled(_BLOCK))
 
 
+@remembers_columns
 def fit_online(
     x: Any, basis: Callable[[Array], Any], *, bounds: Any, weights: Any = None, rate: Any = None, decay: Any = None
 ) -> OnlineDensity:

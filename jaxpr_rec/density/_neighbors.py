@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_queries, require, status_of, whole_number
+from jaxpr_rec._core.columns import remembers_columns, require_same_columns
 from jaxpr_rec._core.data import make_data, rows_check
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, float_type, on_device
@@ -27,6 +28,7 @@ class NeighborDensity(Density):
 
     def logpdf(self, q: Any) -> Array:
         """log k/(N·V) at each query: (m, d), or (m,) for one feature, or with any leading axes."""
+        require_same_columns(self, q, "q")
         rows, shape = as_queries(q, self._around.data.x.shape[1])
         require([rows_check(Status.BAD_QUERIES, "q", rows)])
         return _logpdf(self._around, rows).reshape(shape)
@@ -37,6 +39,7 @@ class NeighborDensity(Density):
         return _left_out(self._around, dtype=float_type())
 
 
+@remembers_columns
 def fit_neighbors(x: Any, k: int | None = None, *, weights: Any = None, unbiased: bool = False) -> NeighborDensity:
     """Fit p(q) = k/(N·V), where V is the volume of the least ball about q that holds k of the N samples.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpr_rec._core.checks import one_of, whole_number
+from jaxpr_rec._core.columns import remembers_columns, require_same_columns
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.opaque import in_float64
 from jaxpr_rec._core.precise import Precise, as_precise, on_device
@@ -78,6 +79,7 @@ class Parzen(Density):
                 and the bound is tolerance · (1 + |value|/100).
             return_routes: Return `(values, Routes)`, which counts the queries that each way settled.
         """
+        require_same_columns(self, q, "q")
         return evaluate(self._mixture, q, method, tolerance, return_routes, self._summer)
 
     def pdf(self, q: Any, method: str = "auto", *, tolerance: Any = None, return_routes: bool = False) -> Any:
@@ -110,6 +112,7 @@ class Parzen(Density):
         >>> print(f"{pr.density.fit_parzen([0.0], 1.0).cdf(1.96):.4f}")
         0.9750
         """
+        require_same_columns(self, q, "q")
         return _distribution.cdf(self._folded, q)
 
     def probability(self, low: Any, high: Any) -> jax.Array:
@@ -120,6 +123,8 @@ class Parzen(Density):
         >>> print(f"{pr.density.fit_parzen([0.0], 5.0, period=360).probability(355, 5):.4f}")
         0.6827
         """
+        require_same_columns(self, low, "low")
+        require_same_columns(self, high, "high")
         return _distribution.probability(self._folded, low, high)
 
     def quantile(self, p: Any) -> Any:
@@ -173,6 +178,7 @@ class Parzen(Density):
         return f"Parzen({self.window}, samples={list(samples.shape)}, bandwidth={describe(self.bandwidth)})"
 
 
+@remembers_columns
 def fit_parzen(
     x: Any,
     bandwidth: Any = "auto",

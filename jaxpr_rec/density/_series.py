@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import one_of, whole_number
+from jaxpr_rec._core.columns import keeps_columns, remembers_columns
 from jaxpr_rec._core.data import Data, make_data
 from jaxpr_rec._core.precise import Precise, on_device
 from jaxpr_rec._core.pytree import is_concrete, pytree, static
@@ -86,6 +87,7 @@ class Series(Expansion):
     def n_features(self) -> int:
         return len(self._plan.names)
 
+    @keeps_columns
     def update(self, x: Any, weights: Any = None) -> "Series":
         """Take in one more sample, or a batch. The number of terms is chosen again, and location and scale stay."""
         found, fault = _update(self, batch(x, weights, self.n_features, self.report))
@@ -100,6 +102,7 @@ class Series(Expansion):
         return _at((self._support, self._coefficients, self._log_mass), rows, plan=plan, in_logs=in_logs)
 
 
+@remembers_columns
 def fit_series(
     x: Any,
     basis: str | Sequence[str] = "hermite",

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.checks import as_queries, require
+from jaxpr_rec._core.columns import remembers_columns, require_same_columns
 from jaxpr_rec._core.data import rows_check
 from jaxpr_rec._core.opaque import is_eager
 from jaxpr_rec._core.precise import as_precise, float_type, on_device
@@ -39,6 +40,7 @@ class StreamedParzen:
 
     def logpdf(self, q: Any, method: str = "auto", *, tolerance: Any = None) -> Array:
         """The log density at each query, in one pass. The queries must fit in memory."""
+        require_same_columns(self, q, "q")
         q = on_device(as_precise(q, "q"))
         total, weight, shape = np.array(-np.inf), -np.inf, None
         for mixture, log_weight, _ in self._chunks(q):
@@ -89,6 +91,7 @@ class StreamedParzen:
             raise ValueError("source must have at least one row with positive weight.")
 
 
+@remembers_columns
 def stream_parzen(
     source: Any,
     bandwidth: Any = "auto",

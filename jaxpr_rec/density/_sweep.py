@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpr_rec._core.checks import one_of, require
+from jaxpr_rec._core.columns import require_same_columns
 from jaxpr_rec._core.opaque import in_float64, is_eager
 from jaxpr_rec._core.precise import Precise, as_precise, float_type, on_device, pack
 from jaxpr_rec._core.pytree import describe, is_concrete, pytree
@@ -119,6 +120,7 @@ def sweep(
     bandwidths = on_device(as_precise(bandwidths, "bandwidths"))
     mixture = make_mixture(x, window=window, radial=radial, weights=weights, log_weights=log_weights)
     mixture, domain = make_domain(with_bandwidths(mixture, bandwidths), bounds, period)
+    require_same_columns(x, held_out, "held_out")
     rows = scored_rows(mixture, held_out, held_out_weights)
     if domain is not None and held_out is not None:
         require(domain.row_checks("held_out", *rows[:3]))

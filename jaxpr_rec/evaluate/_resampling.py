@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpr_rec._core.checks import whole_number
+from jaxpr_rec._core.checks import require_key, whole_number
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.labels import labelled
 from jaxpr_rec._core.pytree import is_concrete
@@ -119,6 +119,7 @@ def hold_out(
 ) -> ErrorRate:
     """Test on this fraction of the rows after a fit to the rest, with the exact interval. See `cross_validate`."""
     learner, (data, settings) = as_learner(fit), _arguments(x, y, weights, n_classes, confidence)
+    require_key(key)
     is_held = splits.held_out(data, make_settings(fraction=(fraction, OPEN_FRACTION)), key, stratify=stratify)
     found = _over_rows(data, settings, _run(learner, data, splits.MASKS, is_held), is_held)
     warn_unless_converged(found.report)
@@ -183,6 +184,7 @@ def bootstrap(
     Efron and Tibshirani (1997), Improvements on cross-validation: the .632+ bootstrap method.
     """
     learner, (data, settings) = as_learner(fit), _arguments(x, y, weights, n_classes, confidence)
+    require_key(key)
     counts = splits.resampled(data, key, samples=whole_number("samples", samples))
     found = _632_plus(data, settings, counts, _run(learner, data, splits.COUNTS, counts))
     warn_unless_converged(found.report)
@@ -194,6 +196,7 @@ def _arguments(x: Any, y: Any, weights: Any, n_classes: int | None, confidence: 
 
 
 def _folds(data: Data, key: Array, folds: int, repeats: int, stratify: bool) -> Array:
+    require_key(key)
     if whole_number("folds", folds, 2) > len(data.x):
         raise ValueError(f"folds must be at most the {len(data.x)} rows, but is {folds}.")
     return splits.folds(data, key, count=folds, repeats=whole_number("repeats", repeats), stratify=stratify)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import betainc
 
 from jaxpr_rec._core.checks import as_samples
+from jaxpr_rec._core.columns import require_same_columns
 from jaxpr_rec._core.data import make_data, present_rows
 from jaxpr_rec._core.labels import Labels, as_labels
 from jaxpr_rec._core.precise import Precise
@@ -60,8 +61,9 @@ def error_rate(
 
     Highleyman (1962), The design and analysis of pattern recognition experiments.
     """
+    labels = _labels_of(model)
     settings = make_settings(
-        confidence=(confidence, OPEN_FRACTION), priors=(priors, NOT_NEGATIVE, (len(model.classes),))
+        confidence=(confidence, OPEN_FRACTION), priors=(labels.arranged(priors, "priors"), NOT_NEGATIVE, (len(labels),))
     )
     answers = _answers(model, x, y, weights, needs_known="priors" if priors is not None else None)
     found = _error_rate(answers, settings)
@@ -95,12 +97,19 @@ def mcnemar(first: Any, second: Any, x: Any, y: Any, *, weights: Any = None, con
     return _mcnemar(*answers, make_settings(confidence=(confidence, OPEN_FRACTION)))
 
 
+def _labels_of(model: Any) -> Labels:
+    if not hasattr(model, "classes"):
+        raise ValueError(f"model must be a fitted classifier, not {model!r}. To judge a learner, see cross_validate.")
+    return Labels.of(np.asarray(model.classes))
+
+
 def _answers(model: Any, x: Any, y: Any, weights: Any, needs_known: str | None = None) -> _Answers:
+    require_same_columns(model, x, "x")
     data = make_data(as_samples(x), weights)
     y = as_labels(y, len(data.x))
     is_known = data.weights is not None and is_concrete(data.weights)
     is_live = np.asarray(data.weights.read()) > 0 if is_known else np.ones(len(y), bool)  # type: ignore[union-attr]
-    truth = Labels.of(np.asarray(model.classes)).encode(y, is_live)
+    truth = _labels_of(model).encode(y, is_live)
     if is_concrete(truth):
         is_strange = (truth < 0) & is_live
         if is_strange.any() and (needs_known or is_strange.sum() == is_live.sum()):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxpr_rec._core.columns import keeps_columns, remembers_columns, require_same_columns
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, on_device, two_sum
 from jaxpr_rec._core.pytree import pytree
@@ -29,6 +30,8 @@ class Conjugate(Density):
     moments: Moments
     _prior: Settings
 
+    _shown = ("mean", "report")
+
     @property
     def report(self) -> FitReport:
         return self.predictive.report
@@ -39,8 +42,10 @@ class Conjugate(Density):
         return self.of_mean.mean
 
     def logpdf(self, q: Any) -> Array:
+        require_same_columns(self, q, "q")
         return self.predictive.logpdf(q)
 
+    @keeps_columns
     def update(self, batch: Any, weights: Any = None) -> Any:
         """The posterior after one more sample, (d,), or a batch, (n, d)."""
         return self._of(self.moments.update(batch, weights), self._prior)
@@ -127,6 +132,7 @@ class NormalInverseWishart(Conjugate):
         return enough((*densities, *map(Precise, (count, freedom, scale, covariance))), is_enough)
 
 
+@remembers_columns
 def fit_gaussian_mean(
     x: Any, noise: Any, *, weights: Any = None, prior_mean: Any = None, prior_covariance: Any = None
 ) -> MeanPosterior:
@@ -160,6 +166,7 @@ def fit_gaussian_mean(
     return MeanPosterior._of(found, on_device(prior))
 
 
+@remembers_columns
 def fit_normal_inverse_wishart(
     x: Any,
     *,

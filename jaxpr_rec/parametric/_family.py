@@ -52,7 +52,10 @@ class Family:
         except (TypeError, ValueError, IndexError):
             as_batch = None  # a fault that is not about shapes will show again below
         rows = rows.reshape(len(rows), *self.row)
-        values = of(rows) if as_batch in ((m,), (m, 1)) else jax.vmap(of)(rows)
+        try:
+            values = of(rows) if as_batch in ((m,), (m, 1)) else jax.vmap(of)(rows)
+        except jax.errors.TracerArrayConversionError as error:
+            raise ValueError("logpdf must be written with jax.numpy and jax.scipy, not NumPy and SciPy.") from error
         if values.size != len(rows):
             raise ValueError(f"logpdf must return one number for a sample, but returns shape {values.shape[1:]}.")
         return values.reshape(len(rows))

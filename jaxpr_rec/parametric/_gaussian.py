@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from jaxpr_rec._core.checks import as_queries, finite, one_of, positive, require, whole_number
+from jaxpr_rec._core.columns import remembers_columns, require_same_columns
 from jaxpr_rec._core.data import make_data, rows_check
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, as_precise, float_type
@@ -172,6 +173,7 @@ def gaussian(mean: Any, covariance: Any = 1.0) -> Gaussian:
     return _given(make_settings(mean=(mean.reshape(d), FINITE, (d,)), covariance=covariance_setting(covariance, d)))
 
 
+@remembers_columns
 def fit_gaussian(
     x: Any,
     *,
@@ -229,6 +231,7 @@ def fit_gaussian(
 
 def checked_queries(model: Any, q: Any, d: int) -> tuple[Precise, tuple[int, ...]]:
     one_lane(model)
+    require_same_columns(model, q, "q")
     rows, shape = as_queries(q, d)
     require([rows_check(Status.BAD_QUERIES, "q", rows)])
     return rows, shape

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jaxpr_rec._core.checks import require_room, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, on_device
@@ -36,6 +37,8 @@ class Likelihood(Density):
     _log_likelihood: Precise
     _args: tuple[Any, ...]
     _family: Family = static()
+
+    _shown = ("params", "standard_errors", "report")
 
     @property
     def params(self) -> Any:
@@ -67,6 +70,7 @@ class Likelihood(Density):
         return _logpdf((self._estimate, self._args), rows, family=self._family).reshape(shape)
 
 
+@remembers_columns
 def fit_likelihood(
     logpdf: Callable[..., Any],
     params: Any,

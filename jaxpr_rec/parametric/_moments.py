@@ -10,6 +10,7 @@ from jax import Array
 from scipy import special
 
 from jaxpr_rec._core.checks import Check, as_column, as_queries, as_samples, require, status_of, whole_number
+from jaxpr_rec._core.columns import keeps_columns, remembers_columns
 from jaxpr_rec._core.data import Data, rows_check, weight_checks
 from jaxpr_rec._core.opaque import is_eager
 from jaxpr_rec._core.precise import Precise, two_sum
@@ -67,6 +68,7 @@ class Moments(Screened):
         held = self._covariance.read()
         return (held if self._is_diagonal else held.diagonal(0, -2, -1)) * self._correction(ddof)[..., None]
 
+    @keeps_columns
     def update(self, batch: Any, weights: Any = None) -> "Moments":
         """With one more sample, (d,), or a batch, (n, d). A batch may be empty, or all of zero weight."""
         rows, shape = as_queries(batch, len(one_lane(self)._mean), "batch")
@@ -74,6 +76,7 @@ class Moments(Screened):
             weights = [weights]
         return _summarized(rows, weights, "batch", self._is_diagonal, self.counts, self) if len(rows) else self
 
+    @keeps_columns
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of samples together."""
         require_alike([self, other], "other")
@@ -115,6 +118,7 @@ class Moments(Screened):
         return -special.stdtrit(freedom, tail), special.chdtri(freedom, 1 - tail), special.chdtri(freedom, tail)
 
 
+@remembers_columns
 def moments(x: Any, *, weights: Any = None, counts: bool = True, diagonal: bool = False) -> Moments:
     """The mean m = Σ w x / Σ w and the scatter Σ w (x - m)(x - m)ᵀ, in float64 whatever the type of x.
 

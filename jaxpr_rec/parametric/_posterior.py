@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.special import logsumexp
 
 from jaxpr_rec._core.checks import require_room, whole_number
+from jaxpr_rec._core.columns import remembers_columns
 from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.density import Density
 from jaxpr_rec._core.precise import Precise, on_device
@@ -41,6 +42,8 @@ class Posterior(Density):
     _args: tuple[Any, ...]
     _family: Family = static()
 
+    _shown = ("mean", "standard_deviations", "report")
+
     @property
     def mean(self) -> Any:
         """The estimate under squared loss, shaped like the parameters."""
@@ -70,6 +73,7 @@ class Posterior(Density):
         return _predictive((self._nodes, self._log_weights, self._args), rows, family=self._family).reshape(shape)
 
 
+@remembers_columns
 def fit_posterior(
     logpdf: Callable[..., Any],
     bounds: tuple[Any, Any],
@@ -189,7 +193,7 @@ def _fit(data: Data, low: Settings, high: Settings, args: Any, *, family: Family
         return (new, summary(box, rule, heights)[2:]), status
 
     def integrate(state: tuple[Any, Any], step: Array) -> tuple[tuple[Any, Any], Array]:
-        """The last rule that closed in is check enough, unless its box held an edge of the support: close in on that."""
+        """The last rule that closed in is check enough. An edge of the support needs more closing in."""
         box = jnp.where(state[0][0] == limits, limits, lax.stop_gradient(state[0][0]))
         rule = _rule(box, count)
         found = summary(box, rule, heights_at(rule.nodes))
