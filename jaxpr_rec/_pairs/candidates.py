@@ -17,7 +17,7 @@ from jaxpr_rec._pairs import direct, tiles, tree
 from jaxpr_rec._pairs.problem import Parts, Samples, middle, relative
 from jaxpr_rec._pairs.selection import least
 
-_LEAF = 16  # samples in a leaf of the tree, and in a group of the search by products
+_LEAF = 16  # samples in a group of the search by products
 _SPARE_GROUPS = 6
 _FUSED = 8  # features
 
@@ -44,6 +44,11 @@ class Search(NamedTuple):
         widest = jnp.abs(relative(parts, origin)).max(where=None if live is None else live[:, None], initial=0)
         typical = jnp.where(is_telling.any(), typical, jnp.where(widest > 0, widest, 1))
         return cls(queries.parts(), parts, live, skip, origin, 1 / typical, k, dtype)
+
+    @property
+    def leaf(self) -> int:
+        """Samples in a leaf of the tree. Few neighbours lie in a ball that is small beside a large leaf."""
+        return 8 if self.k <= 24 else 16
 
     def local(self, parts: Parts) -> Array:
         return jnp.clip(jnp.nan_to_num(relative(parts, self.origin) * self.scale, nan=jnp.inf), -1e15, 1e15)
@@ -111,9 +116,13 @@ def settle(search: Search, pick: Pick, found: Any) -> Any:
     by_tree, together = min((_beam_cost(search, 2**i), 2**i) for i in range(7))
     has_tree = by_tree + (400 * n + 2e6) / m < (min(by_all, by_products) if d > 1 else by_all)
     if has_tree:
-        leaves, width = tree.build(search.local(search.samples).T, _LEAF), _beam_width(search, 1) * _LEAF
+        leaves, width = tree.build(search.local(search.samples).T, search.leaf), _beam_width(search, 1) * search.leaf
         order = tree.build(search.local(search.queries).T, together).order.ravel()[:m] if together > 1 else None
-        run(lambda: by_beam(search, leaves, together, 1), batch(_beam_width(search, together) * _LEAF, together), order)
+        run(
+            lambda: by_beam(search, leaves, together, 1),
+            batch(_beam_width(search, together) * search.leaf, together),
+            order,
+        )
         run(lambda: by_beam(search, leaves, 1, 4), batch(16 * width))
         if d <= 3 and (widening := n // (32 * width)) > 8:  # for outliers, and for samples with many ties
             run(lambda: by_beam(search, leaves, 1, widening), batch(n // 8))
@@ -124,11 +133,12 @@ def settle(search: Search, pick: Pick, found: Any) -> Any:
     return found
 
 
-def _beam_width(search: Search, together: int, node: int = _LEAF) -> int:
+def _beam_width(search: Search, together: int, node: int | None = None) -> int:
     """About how many nodes of so many samples meet the balls that hold the neighbours of a run of queries."""
     m, (n, d) = len(search.queries[0]), search.samples[0].shape
     if d > 16:
         return 2**30
+    node = node or search.leaf
     radius = ((search.k + 2 * math.sqrt(search.k) + 2) / math.exp(log_ball_volume(d))) ** (1 / d)
     side = node ** (1 / d) + (together * n / m) ** (1 / d) * (together - 1) / (together + 1)
     # Steiner's formula for the volume of a cube grown by a ball.
@@ -138,7 +148,7 @@ def _beam_width(search: Search, together: int, node: int = _LEAF) -> int:
 
 def _beam_cost(search: Search, together: int) -> float:
     d = search.samples[0].shape[1]
-    return _beam_width(search, together) * _LEAF * (1.5 + (3 + 3 * d) / together) + (400 if together > 1 else 0)
+    return _beam_width(search, together) * search.leaf * (1.5 + (3 + 3 * d) / together) + (400 if together > 1 else 0)
 
 
 def log_ball_volume(d: int) -> float:
