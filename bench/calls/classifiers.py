@@ -50,6 +50,11 @@ def their_separation(x, y):
     return optimize.linprog(np.zeros(rows.shape[1]), rows, -np.ones(len(x)), bounds=(None, None)).success
 
 
+def given_weights(x, y):
+    weights = -classify.fit_mse(x, y).augmented
+    return classify.linear(weights[1:], weights[0])
+
+
 def their_height(model, x):
     return model.decision_function(x) / np.linalg.norm(model.coef_)
 
@@ -105,13 +110,7 @@ CALLS = {
     "fit_one_vs_one": job(
         partial(classify.fit_one_vs_one, base=classify.fit_mse), lambda: multiclass.OneVsOneClassifier(RIDGE())
     ),
-    "linear, predict": Call(
-        lambda weights, x, _: classify.linear(weights[1:], weights[0]).predict(x),
-        "scikit-learn",
-        lambda model, x, _: model.predict(x),
-        as_accurate(1e-3),
-        models=(lambda x, y: -classify.fit_mse(x, y).augmented, lambda x, y: RIDGE().fit(x, y)),
-    ),
+    "linear, then predict": method(given_weights, RIDGE, *[lambda model, x: model.predict(x)] * 2, as_accurate(1e-3)),
     "Linear.predict_proba": method(
         classify.fit_logistic,
         precise_logistic,

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, platform
-from jaxpr_rec._core.precise import Precise, aligned_copy, done_reading, float_type, on_device, pack
+from jaxpr_rec._core.precise import Precise, aligned_copy, as_precise, done_reading, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
 from jaxpr_rec._core.sizes import may_pad, rounded_up
@@ -69,12 +69,13 @@ def by_rows(function: Function) -> Function:
     seldom compiles anything, and memory stays small.
     """
 
-    @functools.partial(jax.jit, static_argnums=(2, 3))
-    def run(model: Any, rows: Precise, keywords: tuple[tuple[str, Any], ...], dtype: np.dtype) -> Any:
+    @functools.partial(jax.jit, static_argnums=(2, 3, 4))
+    def run(model: Any, rows: Precise, keywords: tuple[tuple[str, Any], ...], dtype: np.dtype, packs: bool) -> Any:
         def inner(model: Any, rows: Precise) -> Any:
             factor = jnp.where(jnp.isfinite(rows.wide()).all(axis=1), 1.0, np.nan)
             result = function(model, rows, **dict(keywords))
-            return _narrow(_map_floats(lambda a: (a.T * factor).T, result), dtype)
+            result = _map_floats(lambda a: (a.T * factor).T, result)
+            return _narrow(result, dtype) if packs or not isinstance(result, Precise) else result
 
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((model, rows)))
         return in_float64(inner, model, rows, lanes=max(1, _BYTES_SIDE_BY_SIDE // max(size, 1)))
@@ -86,14 +87,18 @@ def by_rows(function: Function) -> Function:
             found = call(model, jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), rows), **static)
             return jax.tree.map(lambda a: a[:0], found)
         if not may_pad(model, rows):
-            return done_reading(rows, run(model, rows, keywords, dtype))
+            return done_reading(rows, run(model, rows, keywords, dtype, True))
         size = min(max(64, rounded_up(m)), block_rows(rows.shape[1]))
         rows = jax.tree.map(np.asarray, _plain(rows))
         starts = range(0, m, size)
         starts = with_bar(starts, "Scoring") if len(starts) > 8 else starts  # type: ignore[assignment]
         with jax.enable_x64(True):
-            parts = [run(model, padded(rows[start : start + size], size), keywords, dtype) for start in starts]
-        return jax.tree.map(lambda *blocks: jax.device_put(_joined(blocks)[:m]), *parts)
+            parts = [run(model, padded(rows[start : start + size], size), keywords, dtype, False) for start in starts]
+        found = jax.tree.map(lambda *blocks: _joined(blocks)[:m], *parts)
+        is_wide = (
+            isinstance(found, Precise) and dtype != np.float64
+        )  # on the host its bits are a view, and need no copy
+        return as_precise(found.value, "x") if is_wide else jax.tree.map(jax.device_put, found)
 
     return call
 

@@ -1,5 +1,6 @@
 """Linear algebra on covariances that may be singular. For use inside `in_float64`, on standardised features."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -74,6 +75,11 @@ def _eigh_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Ar
     gaps = values - values[:, None]
     is_apart = abs(gaps) > 1e-12 * abs(values).max()
     return (values, vectors), (turned.diagonal(), vectors @ (turned * (is_apart / jnp.where(is_apart, gaps, 1))))
+
+
+def squared_norms(rows: Array) -> Array:
+    """XLA adds a few columns up to four times faster than it reduces short rows."""
+    return reduce(jnp.add, rows.T**2) if rows.shape[1] < 16 else (rows**2).sum(axis=1)
 
 
 def safe_sqrt(value: Array) -> Array:

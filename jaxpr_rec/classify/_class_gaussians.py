@@ -11,7 +11,7 @@ from jaxpr_rec._core.precise import Precise
 from jaxpr_rec._core.pytree import pytree
 from jaxpr_rec._core.report import FitReport, Status
 from jaxpr_rec._solve.driver import RUNNING, iterate
-from jaxpr_rec._solve.linalg import Whitening, reciprocal, safe_sqrt, whitening, whitening_within
+from jaxpr_rec._solve.linalg import Whitening, reciprocal, safe_sqrt, squared_norms, whitening, whitening_within
 from jaxpr_rec._solve.order import argsort
 from jaxpr_rec._solve.scatter import Scatter
 from jaxpr_rec._solve.shrinkage import shrunk
@@ -45,8 +45,8 @@ class Gaussians:
         means, whitenings = self.moments.means.wide(), self.whitenings.wide()
         if self.pooling is None:
             z = z @ whitenings[0]
-            return lax.map(lambda mean: ((z - mean) ** 2).sum(axis=1), means @ whitenings[0]).T
-        return lax.map(jax.checkpoint(lambda own: (((z - own[0]) @ own[1]) ** 2).sum(axis=1)), (means, whitenings)).T
+            return lax.map(lambda mean: squared_norms(z - mean), means @ whitenings[0]).T
+        return lax.map(jax.checkpoint(lambda own: squared_norms((z - own[0]) @ own[1])), (means, whitenings)).T
 
     def log_likelihoods(self, z: Array) -> Array:
         return self.log_volumes.wide() - self.squared_distances(z) / 2

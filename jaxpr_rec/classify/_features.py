@@ -92,7 +92,7 @@ def _mapped(features: Any, frame: Frame | None, x: Precise) -> Precise:
 
 @by_rows
 def _products(frame: Frame | None, x: Precise, *, degree: int) -> Precise:
-    z = x.wide() if frame is None else frame.of(x)
-    choices = (itertools.combinations_with_replacement(range(z.shape[1]), k + 1) for k in range(degree))
-    columns = (math.prod(z[:, factor] for factor in np.array(list(chosen)).T) for chosen in choices)
-    return Precise(jnp.concatenate(list(columns), axis=1))
+    z = (x.wide() if frame is None else frame.of(x)).T  # whole rows are gathered faster than columns
+    choices = (itertools.combinations_with_replacement(range(len(z)), k + 1) for k in range(degree))
+    columns = (math.prod(z[factor] for factor in np.array(list(chosen)).T) for chosen in choices)
+    return Precise(jnp.concatenate(list(columns)).T)

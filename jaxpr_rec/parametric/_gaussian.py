@@ -19,7 +19,7 @@ from jaxpr_rec._core.report import FitReport, Status
 from jaxpr_rec._core.settings import FINITE, FRACTION, NOT_NEGATIVE, Range, Settings, make_settings
 from jaxpr_rec._core.sizes import draws
 from jaxpr_rec._core.wide import by_rows, wide
-from jaxpr_rec._solve.linalg import LEAST_SHARE, Whitening, as_matrix, safe_sqrt, whitening_within
+from jaxpr_rec._solve.linalg import LEAST_SHARE, Whitening, as_matrix, safe_sqrt, squared_norms, whitening_within
 from jaxpr_rec._solve.scatter import Frame
 from jaxpr_rec._solve.shrinkage import TARGETS, shrinkage_amount, shrunk
 from jaxpr_rec.parametric._moments import Moments, as_moments, as_scatter, enough, one_lane, require_fitted
@@ -99,7 +99,7 @@ class Elliptical(Density):
 
     def _squared_distances(self, rows: Precise) -> Array:
         z = self._frame.of(rows) - self._rest.wide() * self._frame.scale.wide()
-        return ((z if self._whitening is None else z @ self._whitening.wide()) ** 2).sum(axis=1)
+        return squared_norms(z if self._whitening is None else z @ self._whitening.wide())
 
     def _log_profile(self, squares: Array, d: int) -> Array:
         """The log density at these squared distances, if the spread is the identity."""
