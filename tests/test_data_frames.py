@@ -41,7 +41,7 @@ def test_columns_in_another_order_are_refused_and_other_names_are_not(name):
     method = METHODS[name]()
     with pytest.raises(ValueError, match=COMPLAINT):
         method(SWAPPED)
-    np.testing.assert_array_equal(method(X.set_axis(["a", "b"], axis=1)), method(X.to_numpy()))
+    np.testing.assert_array_equal(method(X.set_axis(["mass", "age"], axis=1)), method(X.to_numpy()))
 
 
 def test_every_fit_remembers_its_columns():
@@ -67,6 +67,8 @@ def test_priors_and_losses_go_by_their_labels():
         np.testing.assert_array_equal(classify.fit_lda(X, Y, priors=priors, loss=loss).scores(X), expected)
     model = classify.linear([1.0, 0.0], classes=["small", "big"])
     assert evaluate.error_rate(model, X, Y, priors=shares[::-1]).rate == pytest.approx((model.predict(X) != Y).mean())
+    with pytest.raises(ValueError, match="priors must have shape"):
+        classify.fit_lda(X, X.index % 2, priors=pd.Series([0.5, 0.3, 0.2]))
     with pytest.raises(ValueError, match="has none for 'small'"):
         classify.fit_fisher(X, Y, priors={"big": 1})
 

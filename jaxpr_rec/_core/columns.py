@@ -19,12 +19,12 @@ def columns_of(source: Any) -> tuple[str, ...] | None:
 
 
 def require_same_columns(known: Any, given: Any, name: str) -> None:
-    """Other names are let through, since columns go by position. A name in a new place is never meant."""
+    """Other names are let through, since columns go by position. The same names in a new order are a slip."""
     if (expected := columns_of(known)) is None:
         return
     is_row = hasattr(given, "iloc") and given.shape == (len(expected),)
     found = tuple(given.index) if is_row else columns_of(given) or ()
-    if len(found) == len(expected) and any(a != b and a in expected for a, b in zip(found, expected)):
+    if found != expected and len(found) == len(expected) and set(found) == set(expected):
         raise ValueError(
             f"{name} has the columns {list(found)}. Put them in the order of the samples: {list(expected)}."
         )

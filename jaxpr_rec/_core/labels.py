@@ -58,12 +58,16 @@ class Labels:
         if isinstance(given, Mapping):
             if missing := [label for label in self.values if label not in given]:
                 raise ValueError(f"{name} must have an entry for each class, but has none for {missing[0]!r}.")
-            return [self.arranged(given[label], name) for label in self.values]
-        if hasattr(given, "iloc") and all(set(self.values) <= set(axis) for axis in given.axes):
+            return [given[label] for label in self.values]
+        if hasattr(given, "iloc") and all(map(self._is_labelled_by, given.axes)):
             return given.to_numpy()[
                 np.ix_(*([list(axis).index(label) for label in self.values] for axis in given.axes))
             ]
         return given
+
+    def _is_labelled_by(self, axis: Any) -> bool:
+        """It may also hold classes that had no weight, unless it is pandas's own numbering."""
+        return set(self.values) <= set(axis) and (len(axis) == len(self) or not hasattr(axis, "step"))
 
     def _for_tracing(self) -> jax.Array:
         table = self._with_no_class()

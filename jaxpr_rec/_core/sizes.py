@@ -27,22 +27,25 @@ def rounded_up(m: int) -> int:
     return m + -m % (1 << max(0, m.bit_length() - (2 if m < 2**16 else 4)))
 
 
-def in_few_sizes(function: Callable[..., Any], model: Any, *rows: Precise, shape: tuple[int, ...]) -> Any:
+def in_few_sizes(
+    function: Callable[..., Any], model: Any, *rows: Precise, shape: tuple[int, ...], skips_nan: bool = False
+) -> Any:
     """`function(model, *rows)`, with the first axis of each result turned into `shape`.
 
-    Eager calls add rows of NaN, which the function must pass over at little cost.
+    Eager calls add rows of zeros, or of NaN if the function passes over those at less cost.
     """
     m, size = len(rows[0]), rounded_up(len(rows[0]))
     if size == m or not may_pad(model, rows):
         found = done_reading((model, rows), function(model, *rows))
         return found if shape == (m,) else jax.tree.map(lambda a: a.reshape((*shape, *a.shape[1:])), found)
-    return first_rows(function(model, *(_with_nan(part, size) for part in rows)), shape)
+    longer = (_with_nan(part, size) if skips_nan else _with_zeros(part, size) for part in rows)
+    return first_rows(function(model, *longer), shape)
 
 
 def draws(function: Callable[..., Any], model: Any, key: jax.Array, n: int, **static: Any) -> Any:
     """`function(model, key, n=n)`, whose first rows must be the same however many more it is asked for."""
     require_key(key)
-    size = rounded_up(n) if may_pad(model, key) else n
+    size = rounded_up(n) if may_pad(model, key) and jax.config.values.get("jax_threefry_partitionable", True) else n
     found = function(model, key, n=size, **static)
     return found if size == n else first_rows(found, (n,))
 
@@ -59,7 +62,7 @@ def with_absent_rows(rows: Any, weights: Precise | None) -> tuple[Any, Precise |
     if n == rounded_up(n) or n > _MOST_COPIED or not may_pad(None, (rows, weights)):
         return rows, weights
     weights = Precise(np.ones(n, np.float32)) if weights is None else weights
-    return jax.tree.map(lambda a: aligned_copy(np.asarray(a), rounded_up(n)), (rows, weights))
+    return _with_zeros((rows, weights), rounded_up(n))
 
 
 def exp(logs: jax.Array) -> jax.Array:
@@ -68,6 +71,10 @@ def exp(logs: jax.Array) -> jax.Array:
         return jnp.exp(logs)
     with np.errstate(over="ignore", under="ignore"):
         return jax.device_put(np.exp(np.asarray(logs)))
+
+
+def _with_zeros(rows: Any, size: int) -> Any:
+    return jax.tree.map(lambda array: aligned_copy(np.asarray(array), size), rows)
 
 
 def _with_nan(rows: Precise, size: int) -> Precise:

@@ -190,6 +190,6 @@ def at_queries(function: Any) -> Any:
     def call(model: Any, rows: Precise) -> Any:
         if len(rows) <= 1024:
             return few(model, rows, dtype=float_type())
-        return in_few_sizes(partial(many, dtype=float_type()), model, rows, shape=(len(rows),))
+        return in_few_sizes(partial(many, dtype=float_type()), model, rows, shape=(len(rows),), skips_nan=True)
 
     return call

@@ -56,7 +56,7 @@ def evaluate(
     def at(request: Request, points: Precise) -> Any:
         return _per_query(by(request, Queries(points)), routes)
 
-    return _present(*in_few_sizes(at, make_request(mixture, method, tolerance), points, shape=shape))
+    return _present(*in_few_sizes(at, make_request(mixture, method, tolerance), points, shape=shape, skips_nan=True))
 
 
 def leave_one_out(mixture: Mixture, method: str, tolerance: Any, routes: bool = False, by: Summer = log_density) -> Any:

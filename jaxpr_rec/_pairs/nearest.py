@@ -48,7 +48,7 @@ def nearest(q: Any, x: Any, k: int = 1) -> tuple[Array, Array]:
         raise ValueError(f"k must be a whole number from 1 to the number of samples, {len(samples)}, not {k!r}.")
     require_room(f"{len(queries):,} × {k:,} neighbours", 32 * len(queries) * int(k), "Ask for fewer queries at a time.")
     require([rows_check(Status.BAD_SAMPLES, "x", samples), rows_check(Status.BAD_QUERIES, "q", queries)])
-    return in_few_sizes(partial(_nearest, k=int(k)), samples, queries, shape=shape)
+    return in_few_sizes(partial(_nearest, k=int(k)), samples, queries, shape=shape, skips_nan=True)
 
 
 @partial(jax.jit, static_argnames="k")

@@ -21,12 +21,12 @@ def logistic_step(a: Any, Y: Any, rate: Any) -> Array:
     >>> print(pr.classify.logistic_step([0, 0], [[1, 2], [-1, -5]], 1.0))
     [ 0.  -1.5]
     """
-    return _logistic_step(a, Y, rate)
+    return _logistic_step((rate,), a, Y)
 
 
 @compiled
-def _logistic_step(a: Array, Y: Array, rate: Array) -> Array:
-    Y = jnp.atleast_2d(Y)
+def _logistic_step(settings: Any, a: Array, Y: Array) -> Array:
+    (rate,), Y = settings, jnp.atleast_2d(Y)
     return a + rate * full_product(jax.nn.sigmoid(-full_product(Y, a)), Y)
 
 
@@ -39,12 +39,12 @@ def softmax_step(A: Any, Y: Any, labels: Any, rate: Any) -> Array:
     [[ 0.5  1. ]
      [-0.5 -1. ]]
     """
-    return _softmax_step(A, Y, _required(labels, len(A)), rate)
+    return _softmax_step((_required(labels, len(A)), rate), A, Y)
 
 
 @compiled
-def _softmax_step(A: Array, Y: Array, labels: Array, rate: Array) -> Array:
-    Y = jnp.atleast_2d(Y)
+def _softmax_step(settings: Any, A: Array, Y: Array) -> Array:
+    (labels, rate), Y = settings, jnp.atleast_2d(Y)
     labels, poison = _checked(labels, len(Y), len(A))
     errors = jax.nn.one_hot(labels, len(A), dtype=A.dtype) - jax.nn.softmax(full_product(Y, A.T))
     return A + rate * poison * full_product(errors.T, Y)
@@ -64,11 +64,12 @@ def backpropagation_step(
     one_of("loss", loss, LOSSES)
     arrays = [array for layer in layers for array in layer]
     labels = _required(labels, max(2, len(arrays[-1])))
-    return _backpropagation_step(x, labels, rate, *arrays, activation=activation, loss=loss)
+    return _backpropagation_step((labels, rate), x, *arrays, activation=activation, loss=loss)
 
 
 @compiled
-def _backpropagation_step(x: Array, labels: Array, rate: Array, *arrays: Array, activation: Any, loss: str) -> Any:
+def _backpropagation_step(settings: Any, x: Array, *arrays: Array, activation: Any, loss: str) -> Any:
+    labels, rate = settings
     layers, x = list(zip(arrays[::2], arrays[1::2])), x.reshape(-1, len(arrays[0])) if x.ndim < 2 else x
     is_present = jnp.ones(max(2, len(arrays[-1])), bool)
     labels, poison = _checked(labels, len(x), len(is_present))
@@ -95,6 +96,7 @@ def _required(labels: Any, n_classes: int) -> Any:
 
 def _checked(labels: Array, n: int, n_classes: int) -> tuple[Array, Array]:
     """The labels as numbers, and 1, or NaN if a traced one is no class."""
+    labels = jnp.asarray(labels)
     if labels.size != n:
         raise ValueError(f"labels must have one entry for each of the {n} rows, but has shape {labels.shape}.")
     labels = labels.reshape(n)

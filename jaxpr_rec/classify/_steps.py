@@ -4,7 +4,6 @@ They take plain arrays and work in the precision of those. Y holds augmented, si
 one such sample.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,15 +18,18 @@ from jaxpr_rec._core.pytree import is_concrete
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One program for the whole step. Its positional arguments become floats of one type, and keywords are static."""
+    """One program for `function(settings, *arrays, **choices)`, whose arrays become floats of one type."""
 
-    @functools.partial(jax.jit, static_argnums=1)
-    def run(arrays: list[Any], keywords: tuple[tuple[str, Any], ...]) -> Any:
-        return function(*(jnp.asarray(a, jnp.result_type(jnp.float32, *arrays)) for a in arrays), **dict(keywords))
+    def plain(settings: Any, arrays: list[Any], choices: tuple[tuple[str, Any], ...]) -> Any:
+        floats = (jnp.asarray(a, jnp.result_type(jnp.float32, *arrays)) for a in arrays)
+        return function(settings, *floats, **dict(choices))
 
-    def call(*values: Any, **static: Any) -> Any:
-        arrays = [as_array(value) for value in values]
-        return done_reading(arrays, run(arrays, tuple(static.items())))
+    jitted = jax.jit(plain, static_argnums=2)
+
+    def call(settings: tuple[Any, ...], *arrays: Any, **choices: Any) -> Any:
+        given = [as_array(value) for value in settings], [as_array(value) for value in arrays]
+        run = plain if any(map(callable, choices.values())) else jitted  # a user's function may change between steps
+        return done_reading(given, run(*given, tuple(choices.items())))
 
     return call
 
@@ -47,12 +49,12 @@ def perceptron_step(a: Any, Y: Any, rate: Any = 1.0, margin: Any = 0.0, *, incre
     [-1. -1.]
     """
     one_of("increment", increment, ("fixed", "absolute"))
-    return _corrected(a, Y, rate, margin, increment=increment)
+    return _corrected((rate, margin), a, Y, increment=increment)
 
 
 def relaxation_step(a: Any, Y: Any, rate: Any = 1.5, margin: Any = 1.0) -> Array:
     """a + η Σ (margin - a·y) y/|y|², over the samples with a·y ≤ margin."""
-    return _corrected(a, Y, rate, margin, increment="relaxation")
+    return _corrected((rate, margin), a, Y, increment="relaxation")
 
 
 def linear_machine_step(A: Any, y: Any, label: Any, rate: Any = 1.0, margin: Any = 0.0) -> Array:
@@ -60,11 +62,12 @@ def linear_machine_step(A: Any, y: Any, label: Any, rate: Any = 1.0, margin: Any
 
     Here y is one augmented sample with its sign unchanged, and `label` is the row of its class.
     """
-    return _machine_step(A, y, label, rate, margin)
+    return _machine_step((label, rate, margin), A, y)
 
 
 @compiled
-def _machine_step(A: Array, y: Array, label: Array, rate: Array, margin: Array) -> Array:
+def _machine_step(settings: Any, A: Array, y: Array) -> Array:
+    label, rate, margin = settings
     lead, rows = contest((A * y).sum(axis=1), label)
     return A + gain("fixed", lead, None, rate, margin) * rows[:, None] * y
 
@@ -74,11 +77,12 @@ def mse_step(a: Any, Y: Any, b: Any, rate: Any) -> Array:
 
     For k targets at once, a is (k, 1 + d) and b has k along its last axis.
     """
-    return _mse_step(a, Y, b, rate)
+    return _mse_step((rate,), a, Y, b)
 
 
 @compiled
-def _mse_step(a: Array, Y: Array, b: Array, rate: Array) -> Array:
+def _mse_step(settings: Any, a: Array, Y: Array, b: Array) -> Array:
+    (rate,) = settings
     if Y.ndim == 1:
         return a + (rate * (b - (a * Y).sum(axis=-1)))[..., None] * Y
     return a + rate * full_product((b - full_product(Y, a.T)).T, Y)
@@ -86,11 +90,12 @@ def _mse_step(a: Array, Y: Array, b: Array, rate: Array) -> Array:
 
 def ho_kashyap_step(Y: Any, b: Any, rate: Any = 0.5) -> tuple[Array, Array]:
     """The weights a = Y⁺b, and the next margins b + η (e + |e|) with e = Ya - b."""
-    return _ho_kashyap_step(Y, b, rate)
+    return _ho_kashyap_step((rate,), Y, b)
 
 
 @compiled
-def _ho_kashyap_step(Y: Array, b: Array, rate: Array) -> tuple[Array, Array]:
+def _ho_kashyap_step(settings: Any, Y: Array, b: Array) -> tuple[Array, Array]:
+    (rate,) = settings
     lengths = jnp.linalg.norm(Y, axis=0).clip(jnp.finfo(Y.dtype).tiny)
     # The default cut-off grows with the number of rows, until it drops directions that matter.
     a = jnp.linalg.lstsq(Y / lengths, b, rcond=Y.shape[1] * jnp.finfo(Y.dtype).eps)[0] / lengths
@@ -120,7 +125,8 @@ def raised_margins(b: Array, errors: Array, rate: Any, least: Any) -> Array:
 
 
 @compiled
-def _corrected(a: Array, Y: Array, rate: Array, margin: Array, *, increment: str) -> Array:
+def _corrected(settings: Any, a: Array, Y: Array, *, increment: str) -> Array:
+    rate, margin = settings
     if a.ndim != 1 or Y.shape[-1:] != a.shape or Y.ndim > (1 if increment == "absolute" else 2):
         allowed = f"{a.shape}" if increment == "absolute" else f"{a.shape} or (n, {a.size})"
         raise ValueError(f"a must be a vector and Y must have shape {allowed}, not {a.shape} and {Y.shape}.")

@@ -25,7 +25,7 @@ from jaxpr_rec.density._folding import FAR, Folded, Frame
 def cdf(folded: Folded, q: Any) -> Array:
     _require_product(folded, "cdf")
     points, shape = _corners(folded, q, "q")
-    return in_few_sizes(_cdf, folded, points, shape=shape) if len(points) else jnp.zeros(shape)
+    return in_few_sizes(_cdf, folded, points, shape=shape, skips_nan=True) if len(points) else jnp.zeros(shape)
 
 
 def probability(folded: Folded, low: Any, high: Any) -> Array:
@@ -42,7 +42,7 @@ def probability(folded: Folded, low: Any, high: Any) -> Array:
     is_circle = np.isin(np.arange(low.shape[1]), folded.domain.circles)
     complaint = "low must not be above high, but in box {row} it is. Swap them."
     require([Check(Status.BAD_QUERIES, complaint, lambda a, b: (a <= b) | is_circle, (low, high))])
-    return in_few_sizes(_probability, folded, low, high, shape=shape) if len(low) else jnp.zeros(shape)
+    return in_few_sizes(_probability, folded, low, high, shape=shape, skips_nan=True) if len(low) else jnp.zeros(shape)
 
 
 def quantile(folded: Folded, p: Any) -> Any:

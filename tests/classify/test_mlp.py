@@ -118,3 +118,12 @@ def test_a_wild_rate_is_reported():
 def test_bad_options(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         fit_mlp(*XOR, **options)
+
+
+def test_a_step_sees_an_activation_that_has_changed():
+    slopes, layers = [0.1], [(np.eye(1), np.zeros(1)), (np.eye(1), np.zeros(1))]
+    activation = lambda z: slopes[-1] * z  # noqa: E731
+    for slope in (0.1, 2.0):
+        slopes.append(slope)
+        bias = pr.classify.backpropagation_step(layers, [[1.0]], [0], 1.0, activation=activation)[1][1]
+        np.testing.assert_allclose(bias, [-1 / (1 + np.exp(-slope))], rtol=1e-6)

@@ -192,3 +192,9 @@ def test_the_weights_have_a_slope_in_the_rate():
 def test_bad_options(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         fit_perceptron(X, NOISY, **options)
+
+
+def test_a_step_keeps_the_precision_of_its_arrays(x64):
+    a, Y = np.ones(2, np.float32), np.eye(2, dtype=np.float32)
+    assert pr.classify.perceptron_step(a, Y, 0.1, np.float64(1)).dtype == np.float32
+    assert pr.classify.softmax_step(Y, Y, [0.0, 1.0], 0.1).dtype == np.float32

@@ -62,6 +62,21 @@ def test_a_loop_over_batches_compiles_nothing(name, caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.parametrize("name", ["committee", "quantile", "basis", "loss"])
+def test_the_added_rows_do_not_trip_the_debugger(name):
+    method = METHODS[name]()
+    with jax.debug_nans(True):
+        np.testing.assert_allclose(method(Q[:5]), method(Q[:6])[:5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("is_partitionable", [True, False])
+def test_eager_draws_are_those_of_jit(is_partitionable):
+    with jax.threefry_partitionable(is_partitionable):
+        for model in (KDE, WISHART.predictive):
+            expected = jax.jit(model.sample, static_argnums=1)(jax.random.key(0), 5)
+            np.testing.assert_allclose(model.sample(jax.random.key(0), 5), expected, rtol=1e-5)
+
+
 def test_routes_and_shapes_are_those_of_the_queries():
     kde, q = pr.density.fit_parzen(X, 0.5), np.round(Q[:35]).reshape(5, 7, 2)
     values, routes = kde.logpdf(jnp.asarray(q, jnp.int32), return_routes=True)

@@ -30,7 +30,7 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
         if not 1 <= self._n_features_out <= most:
             raise ValueError(f"n_components must be from 1 to min(n_features, n_classes - 1) = {most}.")
         counts = np.bincount(index)
-        priors = counts if self.priors is None else self.priors
+        priors = counts if self.priors is None else np.asarray(self.priors)
         # "svd" pools the classes by their sizes, and the other solvers by their priors.
         shares = counts if self.solver == "svd" or np.shape(priors) != (c,) else np.asarray(priors, float)
         if self.shrinkage:
@@ -63,7 +63,7 @@ class QuadraticDiscriminantAnalysis(Deciding, Probabilistic):
     def _fit(self, X: np.ndarray, index: np.ndarray, weights: None) -> None:
         if not 0 <= self.reg_param <= 1:
             raise ValueError(f"reg_param must be from 0 to 1, not {self.reg_param!r}.")
-        priors = np.bincount(index) if self.priors is None else self.priors
+        priors = np.bincount(index) if self.priors is None else np.asarray(self.priors)
         if self.shrinkage or self.reg_param:
             X, index = _stand_ins(X, index, self.shrinkage, self.reg_param)
         self.model_ = model = classify.fit_qda(

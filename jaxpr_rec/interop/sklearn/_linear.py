@@ -111,8 +111,9 @@ class Perceptron(Weighted, Deciding):
 def _merged(X: np.ndarray, index: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray, Any]:
     """Equal rows as one, in an order of their own, so that a weight and a repetition take the same updates."""
     rows = np.arange(len(X)) if weights is None else np.flatnonzero(weights)
-    marks = np.einsum("nd,d->n", X, np.random.default_rng(0).uniform(1, 2, X.shape[1])) + np.pi * index
+    marks = np.einsum("nd,d->n", X, np.random.default_rng(0).uniform(1, 2, X.shape[1]))
     rows = rows[np.argsort(marks[rows])]
+    rows = rows[np.argsort(index[rows].astype(np.min_scalar_type(index.max())), kind="stable")]  # by radix
     X, index, is_new = X.take(rows, axis=0), index[rows], np.diff(marks[rows], prepend=np.nan) != 0
     maybe = np.flatnonzero(~is_new)
     is_new[maybe] = (X[maybe] != X[maybe - 1]).any(axis=1) | (index[maybe] != index[maybe - 1])
