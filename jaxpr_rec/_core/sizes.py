@@ -52,8 +52,13 @@ def draws(function: Callable[..., Any], model: Any, key: jax.Array, n: int, **st
 
 def first_rows(found: Any, shape: tuple[int, ...]) -> Any:
     """As many as fill `shape`. NumPy cuts them, because JAX would compile for each number."""
-    m = math.prod(shape)
-    return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:m].reshape((*shape, *a.shape[1:]))), found)
+
+    def first(array: Any) -> np.ndarray:
+        return np.asarray(array)[: math.prod(shape)].reshape((*shape, *array.shape[1:]))
+
+    if isinstance(found, Precise) and found.bits is not None:  # which users read as NumPy
+        return Precise(bits=first(found.bits))
+    return jax.tree.map(lambda array: jax.device_put(first(array)), found)
 
 
 def with_absent_rows(rows: Any, weights: Precise | None) -> tuple[Any, Precise | None]:

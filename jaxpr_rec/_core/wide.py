@@ -95,9 +95,7 @@ def by_rows(function: Function) -> Function:
         with jax.enable_x64(True):
             parts = [run(model, padded(rows[start : start + size], size), keywords, dtype, False) for start in starts]
         found = jax.tree.map(lambda *blocks: _joined(blocks)[:m], *parts)
-        is_wide = (
-            isinstance(found, Precise) and dtype != np.float64
-        )  # on the host its bits are a view, and need no copy
+        is_wide = isinstance(found, Precise) and dtype != np.float64  # on the host its bits are only a view
         return as_precise(found.value, "x") if is_wide else jax.tree.map(jax.device_put, found)
 
     return call

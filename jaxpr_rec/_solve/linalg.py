@@ -79,7 +79,7 @@ def _eigh_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Ar
 
 def squared_norms(rows: Array) -> Array:
     """XLA adds a few columns up to four times faster than it reduces short rows."""
-    return reduce(jnp.add, rows.T**2) if rows.shape[1] < 16 else (rows**2).sum(axis=1)
+    return reduce(jnp.add, rows.T**2) if rows.shape[1] <= 6 else (rows**2).sum(axis=1)
 
 
 def safe_sqrt(value: Array) -> Array:

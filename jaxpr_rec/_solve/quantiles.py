@@ -34,7 +34,8 @@ def beta_quantile(a: Any, b: Any, chance: Any) -> Array:
 
 def _beta_odds(a: Any, b: Any, chance: Any) -> Array:
     """The quantile's log odds, so that one near 0 or 1 keeps its relative accuracy."""
-    a, b, chance = map(lax.stop_gradient, jnp.broadcast_arrays(*(jnp.asarray(v, float) for v in (a, b, chance))))
+    given = jnp.broadcast_arrays(*(jnp.asarray(value, float) for value in (a, b, chance)))
+    a, b, chance = (lax.stop_gradient(value).ravel() for value in given)  # a short last axis would not be vectorised
     log_norm = jnp.tensordot(np.array([1.0, 1, -1]), lax.lgamma(jnp.stack([a, b, a + b])), 1)
 
     def log_density(z: Array) -> Array:
@@ -44,7 +45,7 @@ def _beta_odds(a: Any, b: Any, chance: Any) -> Array:
         below, above = lax.logistic(z), lax.logistic(-z)
         return a * above - b * below, (a + b) * below * above
 
-    return _quantile(log_density, slopes, chance, jnp.log(a / b))
+    return _quantile(log_density, slopes, chance, jnp.log(a / b)).reshape(given[0].shape)
 
 
 def _quantile(

@@ -107,7 +107,8 @@ class Frame:
         """The weights, times the mass that each sample's kernels have within the bounds of these axes, or of all."""
         bounded = {k for k, _ in self.domain.walls if axes is None or k in axes}
         kernels = self.kernels
-        masses = (kernels[k].mass(self.start(k), self.high[k]) for k in sorted(bounded))
+        ends = {k: None if self.domain.highs[k] is None else self.high[k] for k in sorted(bounded)}
+        masses = (kernels[k].mass(self.start(k), end) for k, end in ends.items())
         return Weights(self.weights.logs, reduce(jnp.multiply, masses, self.weights.gains))
 
     def _local(self, parts: tuple[Array, ...]) -> Array:

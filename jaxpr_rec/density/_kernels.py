@@ -43,15 +43,17 @@ class Kernels:
         top = self._top(us)
         return self._with_gains([_height(window, u, top) for u in us]), top
 
-    def mass(self, start: Array | None, end: Array) -> Array:
+    def mass(self, start: Array | None, end: Array | None) -> Array:
         """The integral of κ over that of φ. On a circle the range is at most one turn."""
         between = partial(_tails.between, self.window)
         if self.period is not None:
-            assert start is not None
+            assert start is not None and end is not None
             u, turn = self._nearest(start)
             return _over_turns(between, self._turns() + 1, turn, (u, u + (end - start) * self.inverse), ())
-        starts = [None if start is None else (start - centre) * self.inverse for centre in self._centres]
-        return self._with_gains([between(u, (end - centre) * self.inverse) for u, centre in zip(starts, self._centres)])
+        ends = (
+            [None if at is None else (at - centre) * self.inverse for at in (start, end)] for centre in self._centres
+        )
+        return self._with_gains([between(*pair) for pair in ends])
 
     @property
     def log_scale(self) -> Array:

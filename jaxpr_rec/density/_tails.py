@@ -21,8 +21,10 @@ class _Table(NamedTuple):
     above: np.ndarray
 
 
-def between(window: Window, start: Any, end: Array) -> Array:
-    """The mass from `start`, or from -∞ if that is None, to `end`."""
+def between(window: Window, start: Any, end: Any) -> Array:
+    """The mass from `start` to `end`. One of them may be None, for no limit."""
+    if end is None:
+        return _below(window, -start) if window.is_built_in else 1 - _below(window, start)
     if start is None:
         return _below(window, end)
     if window.is_built_in:  # the far side of a symmetric window is the near side of its mirror image
