@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 
 def mesh_of(types: Sequence[Any]) -> AbstractMesh | None:
@@ -28,7 +28,7 @@ def _is_local(leaf: Any) -> bool:
     """Ten times quicker to tell than its type."""
     if isinstance(leaf, jax.core.Tracer):
         return False
-    return not hasattr(leaf, "sharding") or isinstance(leaf.sharding, SingleDeviceSharding)
+    return not isinstance(getattr(leaf, "sharding", None), NamedSharding)
 
 
 def is_in_host_memory(leaf: Any) -> bool:
