@@ -38,7 +38,7 @@ def in_few_sizes(
     if size == m or not may_pad(model, rows):
         found = done_reading((model, rows), function(model, *rows))
         return found if shape == (m,) else jax.tree.map(lambda a: a.reshape((*shape, *a.shape[1:])), found)
-    longer = (_with_nan(part, size) if skips_nan else _with_zeros(part, size) for part in rows)
+    longer = (_with_nan(part, size) if skips_nan else padded(part, size) for part in rows)
     return first_rows(function(model, *longer), shape)
 
 
@@ -67,7 +67,7 @@ def with_absent_rows(rows: Any, weights: Precise | None) -> tuple[Any, Precise |
     if n == rounded_up(n) or n > _MOST_COPIED or not may_pad(None, (rows, weights)):
         return rows, weights
     weights = Precise(np.ones(n, np.float32)) if weights is None else weights
-    return _with_zeros((rows, weights), rounded_up(n))
+    return padded((rows, weights), rounded_up(n))
 
 
 def exp(logs: jax.Array) -> jax.Array:
@@ -78,8 +78,9 @@ def exp(logs: jax.Array) -> jax.Array:
         return jax.device_put(np.exp(np.asarray(logs)))
 
 
-def _with_zeros(rows: Any, size: int) -> Any:
-    return jax.tree.map(lambda array: aligned_copy(np.asarray(array), size), rows)
+def padded(rows: Any, size: int) -> Any:
+    """A pytree of rows on the host, with rows of zeros added to make `size`."""
+    return jax.tree.map(lambda array: array if len(array) == size else aligned_copy(np.asarray(array), size), rows)
 
 
 def _with_nan(rows: Precise, size: int) -> Precise:

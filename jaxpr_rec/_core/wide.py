@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxpr_rec._core.opaque import in_float64, is_differentiated, is_eager, platform
-from jaxpr_rec._core.precise import Precise, aligned_copy, as_precise, done_reading, float_type, on_device, pack
+from jaxpr_rec._core.precise import Precise, as_precise, done_reading, float_type, on_device, pack
 from jaxpr_rec._core.progress import with_bar
 from jaxpr_rec._core.report import Report, Screened, Status
-from jaxpr_rec._core.sizes import may_pad, rounded_up
+from jaxpr_rec._core.sizes import may_pad, padded, rounded_up
 
 Function = Callable[..., Any]
 
@@ -108,15 +108,6 @@ def _joined(blocks: tuple[Array, ...]) -> np.ndarray:
 def block_rows(d: int) -> int:
     """How many rows of d features to handle at once: a power of two."""
     return 1 << max(6, (_VALUES_IN_A_BLOCK // d).bit_length() - 1)
-
-
-def padded(rows: Any, size: int) -> Any:
-    """A pytree of NumPy rows, with rows of zeros added to make `size`."""
-
-    def pad(array: np.ndarray) -> np.ndarray:
-        return array if len(array) == size else aligned_copy(array, size)
-
-    return jax.tree.map(pad, rows)
 
 
 def first_fault(*statuses: Any) -> Array:

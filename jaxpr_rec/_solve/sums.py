@@ -13,7 +13,8 @@ from jaxpr_rec._core.data import Data
 from jaxpr_rec._core.meshes import is_in_host_memory, is_spread
 from jaxpr_rec._core.opaque import is_eager
 from jaxpr_rec._core.precise import Precise, as_precise
-from jaxpr_rec._core.wide import block_rows, padded, wide
+from jaxpr_rec._core.sizes import padded
+from jaxpr_rec._core.wide import block_rows, wide
 from jaxpr_rec._solve.order import argsort
 
 # Of the scatter about the class means: its pooled diagonal, the pooled matrix, or a matrix for each class.
